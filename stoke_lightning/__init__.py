@@ -1,0 +1,26 @@
+"""Lightning strategies and precisions that give the same weights, checkpoint and numbers on every backend.
+
+Importing the package registers the names, as in `Trainer(strategy="stoke_oss_sddp", precision="stoke_apex")`.
+"""
+
+from stoke_lightning import callbacks, registry
+from stoke_lightning.gradients import grad_norm
+from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
+from stoke_lightning.precision.apex import StokeApexPrecision
+from stoke_lightning.strategies.ddp import StokeDDPStrategy
+from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
+from stoke_lightning.strategies.single import StokeSingleStrategy
+
+__all__ = [
+    "StokeAMPPrecision",
+    "StokeApexPrecision",
+    "StokeBF16Precision",
+    "StokeDDPStrategy",
+    "StokeOSSSDDPStrategy",
+    "StokeOSSStrategy",
+    "StokeSingleStrategy",
+    "callbacks",
+    "grad_norm",
+]
+
+registry.register()

@@ -1,0 +1,99 @@
+"""Checking settings at construction. Values may be strings, as they come from configs and environment variables."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., None])
+
+# Settings of the original Stoke and of its engines that have no meaning here, and what replaces them.
+_RETIRED = {
+    "force_broadcast_object": "optimizer state always travels tensor by tensor, so leave it out",
+    "auto_mpi_discovery": "with mpi4py installed Lightning detects mpirun; to insist, pass plugins=[MPIEnvironment()]",
+    "convert_to_sync_batch_norm": "use Trainer(sync_batchnorm=True)",
+    "sync_batchnorm": "use Trainer(sync_batchnorm=True)",
+    "local_rank": "the launcher sets it, through the LOCAL_RANK environment variable",
+    "backend": "use process_group_backend",
+    "verbosity": "use log_scale=True, or the StatusReport callback",
+    "num_losses": "use scaler_per_loss=True",
+    "patch_torch_functions": "use opt_level='O1'",
+    "cast_model_type": "use opt_level='O2' or 'O3'",
+}
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """The closest known names, as a sentence to append to an error."""
+    close = difflib.get_close_matches(given.lower(), list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def checked(init: F) -> F:
+    """Make a constructor answer an unknown keyword with the settings that its class takes."""
+
+    @wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        known = _settings_of(type(self))
+        for name in kwargs:
+            if name not in known:
+                hint = f" It is not needed: {_RETIRED[name]}." if name in _RETIRED else suggest(name, known)
+                raise TypeError(
+                    f"{type(self).__name__} has no setting {name!r}.{hint} Its settings are: {', '.join(known)}."
+                )
+        init(self, *args, **kwargs)
+
+    vars(wrapper)["checked"] = True
+    return cast(F, wrapper)
+
+
+def _settings_of(cls: type) -> list[str]:
+    names = []
+    for base in cls.__mro__:
+        init = vars(base).get("__init__")
+        if init is not None and hasattr(init, "checked"):
+            parameters = list(inspect.signature(init).parameters.values())[1:]
+            names += [p.name for p in parameters if p.kind is not p.VAR_KEYWORD and p.name not in names]
+            if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+                break
+    return names
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
+    raise ValueError(f"{name}={value!r} is not valid: pass True or False.")
+
+
+def number(name: str, value: Any, wanted: str, valid: Callable[[float], bool]) -> float:
+    try:
+        parsed = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        parsed = math.nan
+    if math.isnan(parsed) or not valid(parsed):
+        raise ValueError(f"{name}={value!r} is not valid: pass {wanted}.")
+    return parsed
+
+
+def positive(name: str, value: Any) -> float:
+    return number(name, value, "a finite number above 0", lambda x: 0 < x < math.inf)
+
+
+def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    wanted = f"a whole number from {least}" + (" up" if most == math.inf else f" to {most}")
+    return int(number(name, value, wanted, lambda x: least <= x <= most and x.is_integer()))
+
+
+def norm_order(name: str, value: Any) -> float:
+    return number(name, value, "a number above 0, or inf", lambda x: x > 0)
+
+
+def choice(name: str, value: Any, options: Iterable[str]) -> str:
+    """The option that `value` spells, in any letter case."""
+    by_spelling = {option.lower(): option for option in options}
+    if isinstance(value, str) and value.strip().lower() in by_spelling:
+        return by_spelling[value.strip().lower()]
+    raise ValueError(f"{name}={value!r} is not valid: pass one of {', '.join(map(repr, by_spelling.values()))}.")

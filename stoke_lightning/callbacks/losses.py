@@ -1,0 +1,233 @@
+"""The training loss, averaged over ranks. Between reports it stays on the device, with no collective."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from stoke_lightning import _lightning
+from stoke_lightning._settings import checked, choice, flag, integer, number
+from stoke_lightning.callbacks._shared import Printer, step_of
+from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+
+
+class _LossReport(Callback):
+    """Follows this rank's losses. What a subclass makes of them must be linear, so that ranks can be averaged late."""
+
+    def __init__(
+        self,
+        names: str | Sequence[str],
+        per: str,
+        every_n: int | None,
+        prefix: str,
+        log_prefix: str,
+        single_line: bool,
+        ranks: int | Sequence[int] | str,
+        prog_bar: bool,
+    ) -> None:
+        self.names = [names] if isinstance(names, str) else list(names)
+        if not self.names or not all(isinstance(name, str) for name in self.names):
+            raise ValueError(f"names={names!r} is not valid: pass keys of the dict that `training_step` returns.")
+        self.per = choice("per", per, ("batch", "window"))
+        self.every_n = None if every_n is None else integer("every_n", every_n, 1)
+        self.prefix = str(prefix)
+        self.log_prefix = str(log_prefix)
+        self.single_line = flag("single_line", single_line)
+        self.prog_bar = flag("prog_bar", prog_bar)
+        # The latest report, by loss name.
+        self.values: dict[str, float] = {}
+        self._print = Printer(ranks)
+        self._local: Tensor | None = None
+        self._batches = 0
+        self._window: list[Tensor] = []
+        self._backward_losses: list[Tensor] = []
+        self._step = 0
+        self._unlogged = self._unprinted = False
+
+    def _take(self, losses: Tensor) -> Tensor:
+        """The new local value, given the losses of a batch or window."""
+        return losses
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print.check(trainer)
+        self._step = trainer.global_step
+        self._window = []
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        # Lightning's own fp16 plugin shows this hook the scaled loss.
+        if not pl_module.automatic_optimization and (step_of(trainer) is not None or trainer.scaler is None):
+            self._backward_losses.append(loss.detach())
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        losses = self._read(trainer, outputs)
+        stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        self._batches += 1
+        if losses is not None:
+            self._window.append(losses)
+        if not self._window or (self.per == "window" and not stepped):
+            return
+        self._local = self._take(self._window[0] if len(self._window) == 1 else torch.stack(self._window).mean(0))
+        self._window = []
+        self._unlogged = self._unprinted = True
+        every_n = self.every_n or trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every_n and (self._step if self.per == "window" else self._batches) % every_n == 0:
+            self._report(trainer, after_step=False)
+            self._show(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer, after_step=True)  # so that callbacks which monitor it see the epoch's last value
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer, after_step=True)
+        self._show(trainer)
+
+    def _read(self, trainer: Trainer, outputs: Any) -> Tensor | None:
+        found = dict(outputs) if isinstance(outputs, Mapping) else {}
+        backward_losses, self._backward_losses = self._backward_losses, []
+        if "loss" not in found and backward_losses:
+            found["loss"] = sum(loss.float().sum() for loss in backward_losses)
+        if not found:
+            return None
+        losses = []
+        for name in self.names:
+            if name not in found:
+                raise KeyError(f"{type(self).__name__} reports {name!r}, and `training_step` returned {list(found)}.")
+            value = found[name]
+            loss = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+            if loss.numel() != 1:
+                raise ValueError(f"{type(self).__name__} needs one number for {name!r}, not shape {tuple(loss.shape)}.")
+            loss = loss.reshape(()).to(trainer.strategy.root_device, torch.float32, non_blocking=True)
+            divided = name == "loss" and trainer.lightning_module.automatic_optimization
+            losses.append(loss * trainer.accumulate_grad_batches if divided else loss)
+        return torch.stack(losses)
+
+    def _synced(self, trainer: Trainer) -> dict[str, float]:
+        if self._local is None:
+            return {}
+        mean = trainer.strategy.reduce(self._local.to(trainer.strategy.root_device, copy=True), reduce_op="mean")
+        return dict(zip(self.names, mean.tolist(), strict=True))
+
+    def _report(self, trainer: Trainer, after_step: bool) -> None:
+        if not self._unlogged:
+            return
+        self._unlogged = False
+        self.values = self._synced(trainer)
+        # Not `self.log`: Lightning would copy a progress-bar value from the device after every batch.
+        metrics = {self.log_prefix + name: value for name, value in self.values.items()}
+        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+        if self.prog_bar:
+            trainer.progress_bar_metrics.update(metrics)
+        _lightning.log_metrics(trainer, metrics, after_step=after_step)
+
+    def _show(self, trainer: Trainer) -> None:
+        if not self._unprinted:
+            return
+        self._unprinted = False
+        where = f"step {trainer.global_step}" if self.per == "window" else f"batch {self._batches}"
+        parts = [
+            f"{name} = {value:.4f}" if abs(value) >= 0.01 else f"{name} = {value:.3e}"
+            for name, value in self.values.items()
+        ]
+        self._print(
+            trainer,
+            [f"{self.prefix} ({where}): {part}" for part in ([", ".join(parts)] if self.single_line else parts)],
+        )
+
+
+class SyncedLoss(_LossReport):
+    """Prints and logs the loss, averaged over ranks, and free of the loss scale and the accumulation divisor.
+
+    Args:
+        names: Keys of the dict that `training_step` returns.
+        per: "window" reports the mean of an accumulation window, "batch" a single batch.
+        every_n: Report every n-th window or batch. By default the Trainer's `log_every_n_steps`.
+        prefix: The start of each printed line.
+        log_prefix: The start of each logged key.
+        single_line: Print all names on one line.
+        ranks: Where to print: a rank, a list of ranks (which may be empty) or "all".
+        prog_bar: Show the values in the progress bar too.
+    """
+
+    @checked
+    def __init__(
+        self,
+        *,
+        names: str | Sequence[str] = "loss",
+        per: str = "window",
+        every_n: int | None = None,
+        prefix: str = "Synced",
+        log_prefix: str = "synced_",
+        single_line: bool = True,
+        ranks: int | Sequence[int] | str = 0,
+        prog_bar: bool = False,
+    ) -> None:
+        super().__init__(names, per, every_n, prefix, log_prefix, single_line, ranks, prog_bar)
+
+
+class EMALoss(_LossReport):
+    """Prints and logs a running average of the synced loss, which checkpoints keep.
+
+    Args:
+        weight: The share of each new value. The first value is taken as it is.
+        names: Keys of the dict that `training_step` returns.
+        per: "batch" averages single batches, "window" the means of accumulation windows.
+        every_n: Report every n-th batch or window. By default the Trainer's `log_every_n_steps`.
+        prefix: The start of each printed line.
+        log_prefix: The start of each logged key. It also tells several of these callbacks apart in a checkpoint.
+        single_line: Print all names on one line.
+        ranks: Where to print: a rank, a list of ranks (which may be empty) or "all".
+        prog_bar: Show the values in the progress bar too.
+    """
+
+    @checked
+    def __init__(
+        self,
+        weight: float = 0.1,
+        *,
+        names: str | Sequence[str] = "loss",
+        per: str = "batch",
+        every_n: int | None = None,
+        prefix: str = "EMA",
+        log_prefix: str = "ema_",
+        single_line: bool = True,
+        ranks: int | Sequence[int] | str = 0,
+        prog_bar: bool = True,
+    ) -> None:
+        super().__init__(names, per, every_n, prefix, log_prefix, single_line, ranks, prog_bar)
+        self.weight = number("weight", weight, "a number above 0, up to 1", lambda x: 0 < x <= 1)
+
+    def reset(self) -> None:
+        """Start the average again from the next value. Every rank must call it."""
+        self._local = None
+        self.values = {}
+        self._unlogged = self._unprinted = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        others = [c for c in trainer.callbacks if isinstance(c, EMALoss) and c is not self]  # type: ignore[attr-defined]
+        if any(other.log_prefix == self.log_prefix and set(other.names) & set(self.names) for other in others):
+            raise ValueError(f"Two EMALoss callbacks have log_prefix={self.log_prefix!r}. Give each its own.")
+
+    def _take(self, losses: Tensor) -> Tensor:
+        if self._local is None:
+            return losses
+        average = self._local.to(losses.device)
+        # An infinite or NaN loss shows in the average, which then starts again and does not stay NaN for good.
+        return torch.where(average.isfinite(), average.lerp(losses, self.weight), losses)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        saved = section_to_write(checkpoint).setdefault("ema_losses", {})
+        for name, value in self._synced(trainer).items():
+            saved[self.log_prefix + name] = {"average": value, "batches": self._batches}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        saved = section_to_read(checkpoint).get("ema_losses", {})
+        entries = {name: saved[self.log_prefix + name] for name in self.names if self.log_prefix + name in saved}
+        self.reset()
+        if entries:
+            self.values = {name: entry["average"] for name, entry in entries.items()}
+            self._local = torch.tensor([self.values.get(name, torch.nan) for name in self.names], dtype=torch.float32)
+            self._batches = max(entry["batches"] for entry in entries.values())

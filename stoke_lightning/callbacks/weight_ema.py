@@ -1,0 +1,213 @@
+"""A moving average of the weights, sharded as the masters are."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from stoke_lightning._settings import checked, choice, integer, number
+from stoke_lightning.callbacks._shared import engine_of, step_of
+from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.checkpoint.weights import gather_weights, keys_of
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.shards import Shard
+
+
+class WeightEMA(Callback):
+    """Averages the trained parameters after each step that is not skipped. Buffers stay live.
+
+    Args:
+        decay: The share of the old average. The first update copies the weights.
+        warmup_steps: The decay rises in a line from 0 to `decay` over this many updates.
+        start_step: The first optimizer step, counted from 1, that enters the average.
+        use_for: Which of "validate", "test" and "predict" run on the average, once there is one.
+    """
+
+    @checked
+    def __init__(
+        self,
+        decay: float = 0.999,
+        *,
+        warmup_steps: int = 0,
+        start_step: int = 0,
+        use_for: str | Sequence[str] = "validate",
+    ) -> None:
+        self.decay = number("decay", decay, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+        self.warmup_steps = integer("warmup_steps", warmup_steps, 0)
+        self.start_step = integer("start_step", start_step, 0)
+        stages = [use_for] if isinstance(use_for, str) else use_for
+        self.use_for = {choice("use_for", stage, ("validate", "test", "predict")) for stage in stages}
+        # A 0-d tensor that may be on the device, since only the device may know whether a step was skipped.
+        self._updates = torch.zeros((), dtype=torch.int64)
+        # The average lies in one of two places: in parts while training, else whole on the host, by parameter name.
+        self._parts: dict[Shard, Tensor | None] = {}
+        self._whole: dict[str, Tensor] = {}
+        self._engine: Engine | None = None
+        # This rank's masters, while the average stands in for them.
+        self._live: dict[Shard, Tensor | None] = {}
+        self._step = 0
+
+    @property
+    def updates(self) -> int:
+        """How many steps are in the average."""
+        return int(self._updates)
+
+    def averaged_state_dict(self, module: LightningModule) -> dict[str, Any]:
+        """The module's state dict with the averaged weights. While a sharded fit runs, every rank must call it."""
+        if not self.updates:
+            raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
+        engine = self._engine
+        running = engine is not None and engine.module is module
+        state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
+        _put(state, module, self._gather(self._parts, everywhere=True) or self._whole)
+        return copy.deepcopy(state)
+
+    # Updating
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if sum(isinstance(c, WeightEMA) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ValueError("The Trainer has several WeightEMA callbacks, and a checkpoint holds one average.")
+        self._finish()  # an earlier run may have ended in an exception
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._step = trainer.global_step
+
+    @torch.no_grad()
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._step or trainer.global_step < self.start_step:
+            return
+        view = self._start(trainer).view
+        for shard in view:
+            if shard.param.requires_grad and shard not in self._parts:
+                view.read_weights([shard])
+                self._parts[shard] = _part(shard, shard.master)
+        pairs = [(part, s.master) for s, part in self._parts.items() if part is not None and s.master is not None]
+
+        step = step_of(trainer)
+        taken = torch.ones((), dtype=torch.bool) if step is None else ~step.last_skipped
+        ramp = (self._updates.float() / max(self.warmup_steps, 1)).clamp(max=1)
+        share = ((1 - ramp) + ramp * (1 - self.decay)) * taken
+        self._updates = self._updates + taken
+        if pairs:
+            shares: Any = float(share) if share.is_cpu else [share.to(part.dtype) for part, _ in pairs]
+            torch._foreach_lerp_([part for part, _ in pairs], [master.to(part) for part, master in pairs], shares)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._finish()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish()
+
+    def _start(self, trainer: Trainer) -> Engine:
+        """Cut the whole average, if there is one, to this run's shards."""
+        if self._engine is None:
+            self._engine = engine_of(trainer, self)
+        if self._whole:
+            shards = {shard.name: shard for shard in self._engine.view}
+            strange = [n for n, value in self._whole.items() if n not in shards or value.shape != shards[n].shape]
+            if strange:
+                raise ValueError(f"The weight average is of another model: this one has no parameters like {strange}.")
+            for name, value in self._whole.items():
+                shard = shards[name]
+                self._parts[shard] = None if shard.master is None else _part(shard, shard.cut(value))
+            self._whole = {}
+        return self._engine
+
+    def _finish(self) -> None:
+        """Keep the average whole, as the module is, so that one rank can export it and any strategy can take it."""
+        if self._parts:
+            self._whole = self._gather(self._parts, everywhere=True)
+        self._parts, self._engine, self._updates = {}, None, self._updates.cpu()
+
+    def _gather(self, parts: Mapping[Shard, Tensor | None], everywhere: bool) -> dict[str, Tensor]:
+        whole = {}
+        for shard, part in parts.items():
+            assert self._engine is not None
+            value = self._engine.view.gather(shard, part, _average_type(shard))
+            if everywhere or self._engine.ranks.rank == 0:
+                whole[shard.name] = value.to("cpu", copy=True)
+        return whole
+
+    # Evaluating on the average
+
+    def _swap_in(self, trainer: Trainer, stage: str) -> None:
+        if stage not in self.use_for or not self.updates:
+            return
+        # Lightning may evaluate in inference mode, whose tensors training could not update.
+        with torch.inference_mode(False), torch.no_grad():
+            engine = self._start(trainer)
+            engine.view.read_weights(self._parts)
+            self._live = {s: None if s.master is None else s.master.detach().to("cpu", copy=True) for s in self._parts}
+            engine.publish(_fill(self._parts))
+
+    def _swap_out(self, together: bool = True) -> None:
+        live, self._live = self._live, {}
+        if live and self._engine is not None:
+            (self._engine.publish if together else self._engine.view.write_weights)(_fill(live))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_in(trainer, "validate")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_in(trainer, "test")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_in(trainer, "predict")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_out()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._swap_out(together=False)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.updates:
+            weights = self._gather(self._parts, everywhere=False) if self._parts else self._whole
+            section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights}
+        # Saved in the middle of an evaluation, the state dict holds the average. Training resumes from the live ones.
+        _put(checkpoint["state_dict"], pl_module, self._gather(self._live, everywhere=False))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
+        self._parts, self._whole = {}, dict(saved["weights"])
+        self._updates = torch.tensor(saved["updates"])
+
+
+def _average_type(shard: Shard) -> torch.dtype:
+    """At least fp32: a half-precision average would stop moving at the usual decays."""
+    return torch.promote_types(shard.dtype, torch.float32)
+
+
+def _part(shard: Shard, values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.detach().to(shard.weight.device, _average_type(shard), copy=True)
+
+
+@torch.no_grad()
+def _fill(parts: Mapping[Shard, Tensor | None]) -> list[Shard]:
+    for shard, part in parts.items():
+        if shard.master is not None and part is not None:
+            shard.master.copy_(part)
+    return list(parts)
+
+
+def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor]) -> None:
+    """Replace the named parameters in one of the module's state dicts, under all their keys."""
+    if not weights:
+        return
+    params = dict(module.named_parameters())
+    keys = keys_of(module.state_dict(), params.values())
+    for name, value in weights.items():
+        if found := [key for key in keys[params[name]] if key in state]:
+            state.update(dict.fromkeys(found, value.to(state[found[0]].dtype)))

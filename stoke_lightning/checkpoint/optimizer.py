@@ -1,0 +1,116 @@
+"""An optimizer's state dict, unsharded and in the user's parameter order."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stoke_lightning.core.casting import HALF_TYPES
+from stoke_lightning.core.shards import Shard, ShardView
+
+
+class _Elementwise(NamedTuple):
+    """Stands for a state tensor that is laid out like its parameter, and travels apart from the small values."""
+
+    dtype: torch.dtype
+
+
+def parameter_names(view: ShardView, optimizer: Optimizer) -> list[str]:
+    """The name of the parameter behind each index of the optimizer's state dict."""
+    return [shard.name for shard in view.of(optimizer)]
+
+
+def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, Any]:
+    """Every rank must call it. Rank 0 gets the whole state, and the others keep their own part."""
+    saved = optimizer.state_dict()
+    shards = dict(enumerate(view.of(optimizer)))
+    if "state" not in saved or all(not s.spans and s.master is not None and s.master.dtype == s.dtype for s in view):
+        return saved
+    local = saved["state"]
+    outlines: dict[Any, Any] = {}
+    own = {index: _outline(shards[index], entry) for index, entry in local.items() if index in shards and entry}
+    for found in view.ranks.all_gather_object(own) if view.sharded else [own]:
+        outlines = found | outlines
+
+    state = {}
+    for index, outline in sorted(outlines.items()):
+        state[index] = entry = dict(outline)
+        for key, value in outline.items():
+            if isinstance(value, _Elementwise):
+                whole = view.gather(shards[index], local.get(index, {}).get(key), value.dtype)
+                entry[key] = whole.cpu() if view.ranks.rank == 0 else None
+    if view.ranks.rank != 0:
+        return saved
+    return saved | {"state": state | {key: value for key, value in local.items() if key not in shards}}
+
+
+def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
+    assert shard.master is not None
+    outline = {}
+    for key, value in entry.items():
+        if isinstance(value, Tensor) and key != "step" and value.shape == shard.master.shape and not value.is_sparse:
+            widened = value.dtype in HALF_TYPES and value.dtype == shard.master.dtype
+            outline[key] = _Elementwise(shard.dtype if widened else value.dtype)
+        else:
+            outline[key] = apply_to_collection(value, Tensor, Tensor.cpu)
+    return outline
+
+
+def load_optimizer_state(
+    view: ShardView, optimizer: Optimizer, saved: Mapping[str, Any], names: list[str] | None
+) -> None:
+    """Load this rank's part of a whole state dict: by parameter name if `names` were recorded, else by position."""
+    if "state" not in saved:
+        optimizer.load_state_dict(dict(saved))
+        return
+    if len(saved["param_groups"]) != len(optimizer.param_groups):
+        raise ValueError(
+            f"The checkpoint's optimizer has {len(saved['param_groups'])} parameter groups, and this run's has "
+            f"{len(optimizer.param_groups)}. Build the same groups, or load only the weights."
+        )
+    state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+    groups = []
+    for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
+        shards = [view[param] for param in group["params"]]
+        indices = _match(number, shards, saved_group["params"], names)
+        held = {index: shard for index, shard in zip(indices, shards, strict=True) if shard.master is not None}
+        state |= {i: _cut(shard, saved["state"][i]) for i, shard in held.items() if i in saved["state"]}
+        # Without `param_names`, torch keeps those of the live group, which are in the live order.
+        groups.append({key: value for key, value in saved_group.items() if key != "param_names"} | {"params": [*held]})
+    # torch casts state to the type of its parameter, so that must be the master.
+    with view.on_masters(optimizer):
+        optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+    for shard in view.of(optimizer):
+        entry = optimizer.state.get(shard.param, {})
+        if shard.master is not None and shard.master.device != shard.weight.device:  # frozen, and so kept on the host
+            entry |= {k: v.to(shard.weight.device) for k, v in entry.items() if k != "step" and isinstance(v, Tensor)}
+
+
+def _match(number: int, shards: list[Shard], indices: list[int], names: list[str] | None) -> list[int]:
+    if names is None:
+        if len(indices) == len(shards):
+            return indices
+        difference = f"it has {len(indices)} parameters there and {len(shards)} here"
+    else:
+        by_name = {names[index]: index for index in indices}
+        here = {shard.name for shard in shards}
+        if here == set(by_name):
+            return [by_name[shard.name] for shard in shards]
+        difference = f"only there: {sorted(by_name.keys() - here)}; only here: {sorted(here - by_name.keys())}"
+    raise ValueError(
+        f"Parameter group {number} differs between the checkpoint and this run ({difference}). Build the same groups, "
+        "or load only the weights."
+    )
+
+
+def _cut(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
+    assert shard.master is not None
+    part = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape and not value.is_sparse:
+            # In the master's memory layout, which fused kernels take for granted.
+            part[key] = torch.empty_like(shard.master, dtype=value.dtype).copy_(shard.cut(value))
+    return part

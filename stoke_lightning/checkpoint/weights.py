@@ -1,0 +1,55 @@
+"""The module's state dict, with whole master weights."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stoke_lightning.core.engine import Engine
+
+
+def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor, list[str]]:
+    """The keys under which a live module's state dict lists each tensor: several if it is tied, none if it is left out.
+
+    Found by memory, not by name, since state-dict hooks may rename keys.
+    """
+
+    def place(tensor: Tensor) -> Hashable:
+        return tensor.data_ptr(), tensor.shape, tensor.dtype
+
+    keys: dict[Hashable, list[str]] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            keys.setdefault(place(value), []).append(key)
+    return {tensor: keys.get(place(tensor), []) if tensor.layout == torch.strided else [] for tensor in tensors}
+
+
+def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
+    """Every rank must call it. Unless `everywhere`, only rank 0 gets the masters, and the others their own weights."""
+    state = engine.module.state_dict()
+    view = engine.view
+    if not engine.wrapped or (not view.sharded and engine.casting.weights is None):
+        return state
+    view.read_weights(view)
+    buffers = engine.cast.precise_buffers()
+    keys = keys_of(state, [*(shard.param for shard in view), *buffers])
+    for shard in view:
+        whole = view.gather(shard, shard.master, shard.dtype)
+        if everywhere or view.ranks.rank == 0:
+            # Tied keys get one tensor, which `torch.save` stores once.
+            state.update(dict.fromkeys(keys[shard.param], whole.cpu()))
+    for buffer, value in buffers.items():
+        state.update(dict.fromkeys(keys[buffer], value))
+    return state
+
+
+@torch.no_grad()
+def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
+    """Give the masters the exact values of `state`, which was just loaded into a wrapped module."""
+    shards = [shard for shard in engine.view if shard.has_own_master]
+    keys = keys_of(engine.module.state_dict(), [shard.param for shard in shards])
+    for shard in shards:
+        for key in keys[shard.param]:
+            if shard.master is not None and key in state and state[key].shape == shard.shape:
+                shard.master.copy_(shard.cut(state[key]))

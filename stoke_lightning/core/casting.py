@@ -1,0 +1,139 @@
+"""Running a module on half-precision weights for the length of a run, without losing the originals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import update_wrapper
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Casting:
+    """What a precision asks of the weights while a run lasts. The default leaves them alone."""
+
+    weights: torch.dtype | None = None
+    masters: bool = True
+    keep_batchnorm: bool = False
+    outputs: torch.dtype | None = None
+
+
+def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | None = None) -> Any:
+    """Cast the floating tensors in any nesting of collections and dataclasses, or those of the types in `only`."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        wanted = tensor.is_floating_point() if only is None else tensor.dtype in only
+        return tensor.to(dtype) if wanted else tensor
+
+    return apply_to_collection(data, Tensor, cast, allow_frozen=True)
+
+
+def with_edits(precise: Tensor, rounded: Tensor, rounding: torch.dtype) -> Tensor:
+    """`precise`, but for the elements of its `rounded` copy that were changed since the copy was made.
+
+    Code that clamps, prunes or averages weights in place only reaches the copy that forward uses. Values are compared
+    because a write through `.data` leaves no other trace.
+    """
+    rounded = rounded.detach().to(precise.device)
+    return torch.where(precise.to(rounding) == rounded, precise, rounded)
+
+
+class CastModule:
+    """Applies a `Casting` to a module. Parameters stay the same objects, so optimizers keep pointing at them."""
+
+    def __init__(self, module: nn.Module, casting: Casting) -> None:
+        # The weights as they were. The shard view takes them over, as masters.
+        self.originals: dict[Tensor, Tensor] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._forwards: list[tuple[nn.Module, Callable[..., Any] | None]] = []
+        if casting.weights is not None:
+            self._cast_tensors(module, casting.weights, casting.keep_batchnorm)
+        if casting.weights is not None or casting.outputs is not None:
+            self._cast_calls(module, casting)
+
+    def _cast_tensors(self, root: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
+        cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
+        for module in root.modules():
+            if keep_batchnorm and isinstance(module, _BatchNorm):
+                continue
+            for param in module.parameters(recurse=False):
+                if param.is_floating_point() and param not in self.originals:
+                    self.originals[param] = param.data
+                    param.grad = None
+                    param.data = param.data.to(dtype)
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                if buffer.is_floating_point():
+                    self._buffers.append((module, name, buffer.cpu()))
+                    setattr(module, name, cast_buffers.setdefault(buffer, buffer.to(dtype)))
+
+    def _cast_calls(self, root: nn.Module, casting: Casting) -> None:
+        boundary = _Boundary(casting.weights, casting.outputs)
+        for module in root.modules():
+            tensors = chain(module.parameters(), module.buffers())
+            if any(t.is_floating_point() and casting.weights in (None, t.dtype) for t in tensors):
+                self._forwards.append((module, vars(module).get("forward")))
+                module.forward = _CastForward(boundary, module.forward)
+
+    def precise_buffers(self) -> dict[Tensor, Tensor]:
+        """For each cast buffer, its value in the type that it came in."""
+        precise = {}
+        for module, name, original in self._buffers:
+            if (buffer := getattr(module, name, None)) is not None:
+                resized = buffer.shape != original.shape
+                precise[buffer] = buffer.to(original) if resized else with_edits(original, buffer, buffer.dtype)
+        return precise
+
+    def undo(self) -> None:
+        """Restore the buffers and the calls. The weights come back through the shard view."""
+        precise = {buffer: value.to(buffer.device) for buffer, value in self.precise_buffers().items()}
+        for module, name, _ in self._buffers:
+            if (buffer := getattr(module, name, None)) is not None:
+                setattr(module, name, precise[buffer])
+        for module, forward in self._forwards:
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
+        self._buffers, self._forwards = [], []
+
+
+@dataclass
+class _Boundary:
+    inputs: torch.dtype | None
+    outputs: torch.dtype | None
+    inside: bool = False
+
+
+class _CastForward:
+    """Casts the inputs and outputs of the outermost module call.
+
+    A training step may call `self(x)`, `self.model(x)` or `self.model.encoder(x)`, so every module that holds cast
+    tensors can be the way in. The batch itself is left alone, which keeps targets and the loss in full precision.
+    """
+
+    def __init__(self, boundary: _Boundary, forward: Callable[..., Any]) -> None:
+        update_wrapper(self, forward, updated=())  # some callers inspect the signature of `forward`
+        self.boundary = boundary
+        self.forward = forward
+        self.outermost = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        boundary = self.boundary
+        # Activation checkpointing calls inner modules again during backward, and they must cast as they did before.
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            self.outermost = not boundary.inside
+        if boundary.inside or not self.outermost:
+            return self.forward(*args, **kwargs)
+        if boundary.inputs is not None:
+            args, kwargs = cast_floats((args, kwargs), boundary.inputs)
+        boundary.inside = True
+        try:
+            output = self.forward(*args, **kwargs)
+        finally:
+            boundary.inside = False
+        return output if boundary.outputs is None else cast_floats(output, boundary.outputs)

@@ -1,0 +1,176 @@
+"""The shard view: what this rank holds of each parameter. Features are written on it, so they need no engine."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoke_lightning.core.casting import with_edits
+from stoke_lightning.core.ranks import Ranks
+
+
+class Span(NamedTuple):
+    """Elements `start:stop` of a flattened parameter, and the rank that answers for them."""
+
+    rank: int
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class Shard:
+    """One parameter as this rank holds it. Tied parameters are one shard, under their first name."""
+
+    name: str
+    shape: torch.Size
+    # The type of the parameter in the plain module and in checkpoints.
+    dtype: torch.dtype
+    # The user's parameter, by which optimizers know it.
+    param: nn.Parameter
+    # What forward uses here, and where backward leaves the gradient.
+    weight: Tensor
+    # The part that the optimizer updates here: `weight` itself, a more precise copy, or None if no part is held.
+    master: Tensor | None
+    # Where the masters lie. Empty when every rank holds the whole.
+    spans: tuple[Span, ...] = ()
+    # Index of the first element held here, in the flattened parameter.
+    offset: int = 0
+    # The type that the master passes through on its way to `weight`, if narrower than the weight's own.
+    rounding: torch.dtype | None = None
+    # Whether the parameter has required a gradient at any time in this run.
+    trains: bool = False
+
+    @property
+    def has_own_master(self) -> bool:
+        return self.master is not None and self.master is not self.weight
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.weight.grad
+
+    def cast_grad(self, dtype: torch.dtype) -> None:
+        """Change the gradient's type. It stays on the weight, so that users' hooks read and edit the real one."""
+        grad = self.weight.grad
+        if grad is None or grad.dtype == dtype:
+            return
+        # torch checks a gradient's type on assignment only. The carrier is new since `grad` may be an engine's bucket.
+        carrier = grad.new_empty(grad.shape, dtype=self.weight.dtype) if grad.is_sparse else self.weight.data
+        self.weight.grad = carrier
+        carrier.data = grad.to(dtype)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor that has the parameter's shape."""
+        assert self.master is not None
+        if self.master.shape == whole.shape:
+            return whole
+        return whole.reshape(-1)[self.offset : self.offset + self.master.numel()].view(self.master.shape)
+
+
+def gradients(shards: Iterable[Shard]) -> list[Tensor]:
+    """The gradients that are here, as dense tensors that can be edited in place."""
+    found = []
+    for shard in shards:
+        grad = shard.grad
+        if grad is not None and grad.is_sparse:
+            grad.data = grad.coalesce()
+            grad = grad._values()
+        if grad is not None and grad.numel():
+            found.append(grad)
+    return found
+
+
+class ShardView:
+    """Every shard of a module, in the module's order, which is the same on all ranks."""
+
+    def __init__(self, shards: Iterable[Shard], ranks: Ranks, *, whole_gradients: bool, masters: bool) -> None:
+        self.ranks = ranks
+        # Whether each rank has the whole of every gradient once the reduction is finished.
+        self.whole_gradients = whole_gradients
+        # Whether masters are apart from the weights. Unlike `Shard.has_own_master`, all ranks agree on it.
+        self.masters = masters
+        self._by_param: dict[Tensor, Shard] = {shard.param: shard for shard in shards}
+        self.sharded = any(shard.spans for shard in self)
+
+    def __iter__(self) -> Iterator[Shard]:
+        return iter(self._by_param.values())
+
+    def __getitem__(self, param: Tensor) -> Shard:
+        try:
+            return self._by_param[param]
+        except KeyError:
+            raise ValueError(
+                f"The optimizer holds a tensor of shape {tuple(param.shape)} that was not a parameter of the module "
+                "when the run started, so it would be neither synchronised nor saved. Register it on the module as an "
+                "`nn.Parameter` in `__init__`, `setup` or `configure_model`."
+            ) from None
+
+    def of(self, optimizer: Optimizer) -> list[Shard]:
+        """The optimizer's shards, in the order of its state dict."""
+        return [self[param] for group in optimizer.param_groups for param in group["params"]]
+
+    def counts_here(self, shard: Shard) -> bool:
+        """Whether a sum over ranks takes this rank's part of the shard, so that each element is taken once."""
+        if not shard.spans:
+            return self.ranks.rank == 0
+        return any(span.rank == self.ranks.rank for span in shard.spans)
+
+    @torch.no_grad()
+    def gather(self, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Join the ranks' parts of a tensor that is laid out like the master. Every rank must call it."""
+        if not shard.spans:
+            assert part is not None
+            return part.detach().to(dtype)
+        whole = torch.empty(shard.shape, dtype=dtype, device=self.ranks.device)
+        for span in shard.spans:
+            piece = whole.view(-1)[span.start : span.stop]
+            if span.rank == self.ranks.rank:
+                assert part is not None
+                piece.copy_(part.reshape(-1))
+            self.ranks.broadcast([piece], span.rank)
+        return whole
+
+    @torch.no_grad()
+    def read_weights(self, shards: Iterable[Shard]) -> None:
+        """Bring into the masters whatever was written to the weights since they were published."""
+        for shard in shards:
+            if shard.master is not None and shard.has_own_master:
+                shard.master.copy_(with_edits(shard.master, shard.weight, shard.rounding or shard.weight.dtype))
+
+    @torch.no_grad()
+    def write_weights(self, shards: Iterable[Shard]) -> None:
+        """Copy this rank's masters to its weights."""
+        pairs = [(s.weight, s.master) for s in shards if s.master is not None and s.has_own_master]
+        if pairs:
+            torch._foreach_copy_([weight for weight, _ in pairs], [master for _, master in pairs])
+
+    @contextmanager
+    def on_masters(self, optimizer: Optimizer) -> Iterator[None]:
+        """Point the optimizer at this rank's masters.
+
+        Outside this block it lists the user's parameters and keys its state by them, so schedulers, `zero_grad` and
+        `add_param_group` work as on a plain module.
+        """
+        visible = [group["params"] for group in optimizer.param_groups]
+        held = [[(s, s.master) for s in map(self.__getitem__, params) if s.master is not None] for params in visible]
+        apart = [(shard, master) for pairs in held for shard, master in pairs if master is not shard.param]
+        for group, pairs in zip(optimizer.param_groups, held, strict=True):
+            group["params"] = [master for _, master in pairs]
+        for shard, master in apart:
+            if shard.param in optimizer.state:
+                optimizer.state[master] = optimizer.state.pop(shard.param)
+            if shard.has_own_master and shard.grad is not None and shard.grad.dtype == master.dtype:
+                master.grad = shard.grad
+        try:
+            yield
+        finally:
+            for group, params in zip(optimizer.param_groups, visible, strict=True):
+                group["params"] = params
+            for shard, master in apart:
+                if master in optimizer.state:
+                    optimizer.state[shard.param] = optimizer.state.pop(master)
+                if shard.has_own_master:
+                    master.grad = None

@@ -1,0 +1,183 @@
+"""The one optimizer step that every engine and precision takes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stoke_lightning.core import norms
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.optimizers import adopt_state, check_optimizer, needs_closure, skips_on_device
+from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.core.shards import Shard, gradients
+
+
+class OptimizerStep:
+    """Backward, clipping and the update, for any number of optimizers and in any order that plain PyTorch allows.
+
+    A gradient is either *raw* (times the loss scale, in the weight's type, so that backward can add to it) or
+    *prepared* (reduced, unscaled, in the master's type). Clipping and stepping prepare it; backward makes it raw again.
+    """
+
+    def __init__(self, engine: Engine, optimizers: Sequence[Optimizer], scaler: LossScaler | None) -> None:
+        self.engine = engine
+        self.view = engine.view
+        self.scaler = scaler
+        self.backward_count = 0
+        self.step_count = 0
+        # These two are 0-d tensors that may be on the device, where reading them makes the host wait.
+        self.skip_count = torch.zeros((), dtype=torch.int64)
+        self.last_skipped = torch.zeros((), dtype=torch.bool)
+
+        self._converts = scaler is not None or self.view.masters
+        self._direct = not self._converts and not self.view.sharded
+        self._prepared_shards: set[Shard] = set()
+        self._prepared: dict[Optimizer, list[Shard]] = {}
+        self._overflow: dict[Optimizer, Tensor] = {}
+        self._stepping = False
+        self._saw_backward = False
+
+        for optimizer in optimizers:
+            check_optimizer(optimizer, self.view, scaled=scaler is not None)
+            adopt_state(optimizer, self.view)
+        self._searches = {optimizer for optimizer in optimizers if needs_closure(optimizer)}
+        self._guards = [] if self._direct else [o.register_step_pre_hook(self._refuse_bypass) for o in optimizers]
+        if scaler is not None:
+            scaler.to(engine.ranks.device)
+
+    def close(self) -> None:
+        for guard in self._guards:
+            guard.remove()
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None], loss_index: int = 0) -> None:
+        """Call `run` with the scaled loss. `loss_index` picks the scale when there is one for each loss."""
+        self.backward_count += 1
+        self._saw_backward = True
+        self.engine.refresh()
+        self._make_raw(self._prepared_shards)
+        self._prepared.clear()
+        scaler = self.scaler
+        if scaler is None:
+            self.engine.backward(lambda: run(loss))
+        elif not scaler.per_loss:
+            self.engine.backward(lambda: run(loss * scaler.scale))
+        else:
+            earlier = gradients(self.view)
+            was_finite = 1 - scaler.check(earlier)
+            norms.multiply(earlier, scaler.switch(loss_index))
+            self.engine.backward(lambda: run(loss * scaler.scale))
+            scaler.blame(was_finite * scaler.check(gradients(self.view)))
+
+    def step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], before_update: Callable[[], None], **kwargs: Any
+    ) -> Any:
+        """Run `closure` (forward and backward), then `before_update` (hooks and clipping), then update or skip."""
+
+        def evaluate() -> Any:
+            loss = closure()
+            self.prepare(optimizer)
+            before_update()
+            if optimizer in self._searches and isinstance(loss, Tensor):
+                # Ranks must take the same decisions, so they must see the same loss.
+                loss = self.engine.ranks.all_reduce(loss.detach() / self.engine.ranks.size)
+            return loss
+
+        if self._direct:
+            # With nothing to unscale or swap, the optimizer gets the closure and may call it as often as it likes.
+            loss = optimizer.step(closure=evaluate, **kwargs)
+        else:
+            loss = evaluate()
+            overflow = self._overflow.pop(optimizer, None)
+            if overflow is None:
+                self._update(optimizer, kwargs)
+            else:
+                self._update_or_skip(optimizer, overflow, kwargs)
+        self._prepared.pop(optimizer, None)
+        self.step_count += 1
+        return loss
+
+    def prepare(self, optimizer: Optimizer) -> list[Shard]:
+        """Finish the reduction, unscale the optimizer's gradients, and let all ranks agree on an overflow."""
+        if optimizer in self._prepared:
+            return self._prepared[optimizer]
+        shards = self._prepared[optimizer] = self.view.of(optimizer)
+        if not self._saw_backward and (self._converts or self.engine.ranks.size > 1) and gradients(shards):
+            raise RuntimeError(
+                "These gradients come from a plain `loss.backward()`, so they were not scaled or averaged over ranks. "
+                "Call `self.manual_backward(loss)`."
+            )
+        self.engine.finish_reduction()
+        if self._converts:
+            self._make_raw(self._prepared_shards.intersection(shards))  # those that another optimizer shares
+            self._prepared_shards.update(shards)
+        if self.view.masters:
+            for shard in shards:
+                shard.cast_grad(shard.dtype)
+        if self.scaler is not None:
+            overflow = self.engine.ranks.all_reduce(self.scaler.check(gradients(shards), unscale=True), "max")
+            # An earlier verdict stands: clipping by value since then would have hidden the infinities.
+            self._overflow[optimizer] = torch.maximum(overflow, self._overflow.get(optimizer, overflow))
+        return shards
+
+    def clip_by_norm(self, optimizer: Optimizer, limit: float, order: float = 2.0) -> None:
+        norms.clip_by_norm(self.view, self.prepare(optimizer), limit, order)
+
+    def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
+        norms.clip_by_value(self.prepare(optimizer), limit)
+
+    @torch.no_grad()
+    def grad_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
+        """The unscaled norm over all ranks, whether the gradients are raw or prepared."""
+        self.engine.finish_reduction()
+        raw = [shard for shard in shards if shard.trains and shard not in self._prepared_shards]
+        if self.scaler is None or not raw:
+            return norms.grad_norm(self.view, shards, order)
+        prepared = [shard for shard in shards if shard in self._prepared_shards]
+        parts = norms.grad_norm(self.view, raw, order) / self.scaler.scale, norms.grad_norm(self.view, prepared, order)
+        return torch.linalg.vector_norm(torch.stack(parts), order)
+
+    def _update_or_skip(self, optimizer: Optimizer, overflow: Tensor, kwargs: dict[str, Any]) -> None:
+        assert self.scaler is not None
+        if skips_on_device(optimizer):
+            self.last_skipped = overflow.bool()
+            vars(optimizer)["found_inf"] = overflow
+            try:
+                self._update(optimizer, kwargs)
+            finally:
+                del vars(optimizer)["found_inf"]
+        else:
+            self.last_skipped = overflow.bool().cpu()
+            if not self.last_skipped:
+                self._update(optimizer, kwargs)
+        self.skip_count = self.skip_count + self.last_skipped
+        change = self.scaler.update(overflow, self.engine.ranks)
+        # Another optimizer's gradients may be waiting for their step, at the old scale.
+        norms.multiply(gradients(shard for shard in self.view if shard not in self._prepared_shards), change)
+
+    def _update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+        shards = [shard for shard in self.prepare(optimizer) if shard.trains]
+        self.view.read_weights(shards)
+        self._stepping = True
+        try:
+            with self.view.on_masters(optimizer):
+                optimizer.step(**kwargs)
+        finally:
+            self._stepping = False
+        self.engine.publish(shards)
+
+    def _make_raw(self, shards: Iterable[Shard]) -> None:
+        shards = list(shards)
+        if self.scaler is not None:
+            norms.multiply(gradients(shards), self.scaler.scale)
+        for shard in shards:
+            shard.cast_grad(shard.weight.dtype)
+        self._prepared_shards.difference_update(shards)
+
+    def _refuse_bypass(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._stepping:
+            raise RuntimeError(
+                f"`{type(optimizer).__name__}.step()` was called directly, which skips unscaling, master weights and "
+                "sharding. Step the optimizer that `self.optimizers()` returns."
+            )

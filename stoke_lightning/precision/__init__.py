@@ -1,0 +1,1 @@
+"""Precision plugins. The public classes are exported by `stoke_lightning`."""

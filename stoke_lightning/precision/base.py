@@ -1,0 +1,185 @@
+"""The base of the precision plugins: it hands Lightning's backward, step and clip calls to the shared step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stoke_lightning import _lightning
+from stoke_lightning.core.casting import HALF_TYPES, Casting, cast_floats
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.ranks import Ranks, TorchRanks
+from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.core.step import OptimizerStep
+from stoke_lightning.precision.run import Run
+
+
+def ranks_of(strategy: Strategy) -> Ranks:
+    """The collectives of a strategy that runs on one device or on `torch.distributed`."""
+    return (TorchRanks if isinstance(strategy, ParallelStrategy) else Ranks)(strategy.root_device)
+
+
+class StokePrecision(Precision):
+    """fp32 training. A subclass states how it differs, through the attributes below.
+
+    Lightning calls the precision plugin under every strategy, so the current run is kept here.
+    """
+
+    # The name that reports show. `precision` stays the nearest of Lightning's strings, which other code may read.
+    name = "32-true"
+    autocast_dtype: torch.dtype | None = None
+    casting = Casting()
+    scaler: LossScaler | None = None
+    log_scale = False
+
+    def __init__(self) -> None:
+        self.run = Run()
+        self._device_type = "cpu"
+        self._arrived_half = False
+        self._clip_norm_type = 2.0
+        self._loss_index = 0
+        self._cleanup: ExitStack | None = None
+
+    # Starting and ending a run
+
+    def prepare_module(self, module: LightningModule) -> None:
+        """Give the plain module its lasting type: weights that arrive in half precision would lose small updates."""
+        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.dtype in HALF_TYPES]
+        for tensor in tensors:
+            tensor.grad = None
+            tensor.data = tensor.data.float()
+        if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            self._arrived_half = True
+            _lightning.set_dtype(module, torch.float32)
+
+    def start(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> ExitStack:
+        """Have the engine wrap the module. What is put on the returned stack is undone by `teardown`."""
+        module = trainer.lightning_module
+        self._device_type = engine.ranks.device.type
+        self._cleanup = cleanup = ExitStack()
+        # Evaluating must not round the user's weights, whatever the level says about masters.
+        casting = self.casting if trainer.state.fn == TrainerFn.FITTING else replace(self.casting, masters=True)
+        cleanup.callback(lambda: engine.unwrap(together=not trainer.interrupted))
+        engine.wrap(module, optimizers, casting)
+        self.run.engine, self.run.fitting = engine, trainer.state.fn == TrainerFn.FITTING
+        if casting.weights is not None:
+            cleanup.callback(_lightning.set_dtype, module, module.dtype)  # type: ignore[arg-type]
+            _lightning.set_dtype(module, casting.weights)
+        return cleanup
+
+    def start_training(self, trainer: Trainer, optimizers: Sequence[Optimizer], clip_norm_type: float = 2.0) -> None:
+        assert self.run.engine is not None and self._cleanup is not None
+        self._clip_norm_type = clip_norm_type
+        step = self.run.begin_training(optimizers, self.scaler)
+        self._cleanup.callback(step.close)
+        if self.scaler is not None:
+            _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
+
+    def teardown(self) -> None:
+        cleanup, self._cleanup = self._cleanup, None
+        if cleanup is not None:
+            cleanup.close()
+
+    # Lightning's own strategies start a run through these two hooks. They reduce gradients themselves, so the engine
+    # is the default one.
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        assert isinstance(module, LightningModule)
+        strategy = module.trainer.strategy
+        self.prepare_module(module)
+        strategy.model_to_device()
+        cleanup = self.start(module.trainer, Engine(ranks_of(strategy)), [])
+        if self.casting.weights is not None:
+            cleanup.enter_context(self.run.checkpointing_for(strategy))
+        return module
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        assert self.run.engine is not None and isinstance(self.run.engine.module, LightningModule)
+        if self.run.fitting:
+            self.start_training(self.run.engine.module.trainer, optimizers)
+        return model, optimizers, lr_schedulers
+
+    # Forward
+
+    def convert_input(self, data: Any) -> Any:
+        return cast_floats(data, torch.float32, only=HALF_TYPES) if self._arrived_half else data
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._autocast(enabled=True)
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        self._loss_index = 0
+        with self.forward_context():
+            yield
+
+    def _autocast(self, enabled: bool) -> AbstractContextManager[Any]:
+        if self.autocast_dtype is None:
+            return nullcontext()
+        # A cached cast would outlive an optimizer step taken inside `training_step`.
+        return torch.autocast(self._device_type, self.autocast_dtype, enabled=enabled, cache_enabled=False)
+
+    # Backward and step. Under manual optimization they are called inside the forward context, so they leave it.
+
+    @property
+    def step(self) -> OptimizerStep:
+        if self.run.step is None or not self.run.step.engine.wrapped:
+            raise RuntimeError("Gradients and optimizer steps exist only while `Trainer.fit` runs.")
+        return self.run.step
+
+    def backward(  # type: ignore[override]
+        self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._autocast(enabled=False):
+            self.step.backward(tensor, lambda loss: model.backward(loss, *args, **kwargs), self._loss_index)
+        self._loss_index += 1
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        def closure_in_autocast() -> Any:
+            with self._autocast(enabled=not model.automatic_optimization):
+                return closure()
+
+        hooks = partial(_lightning.run_step_hooks, self, model, optimizer)
+        with self._autocast(enabled=False):
+            loss = self.step.step(optimizer, closure_in_autocast, hooks, **kwargs)
+        if self.log_scale and self.scaler is not None and _lightning.is_logging_step(model.trainer):
+            scales = self.scaler.scales
+            names = ["loss_scale", *(f"loss_scale_{index}" for index in range(1, len(scales)))]
+            _lightning.log_metrics(model.trainer, dict(zip(names, scales, strict=True)))
+        return loss
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self.step.clip_by_norm(_plain(optimizer), clip_val, self._clip_norm_type)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self.step.clip_by_value(_plain(optimizer), clip_val)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        """Under manual optimization, make `p.grad` the true gradient before `optimizer.step()` would."""
+        self.step.prepare(_plain(optimizer))
+
+    # Checkpoints. `state_dict` stays empty: Lightning files it under the class name, where no other precision looks.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.run.save_section(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.run.load_section(checkpoint)
+
+
+def _plain(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

@@ -1,0 +1,115 @@
+"""What a Trainer knows of its engine and step, and the parts of a checkpoint that come from them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch.optim import Optimizer
+
+from stoke_lightning import _lightning
+from stoke_lightning.checkpoint.optimizer import gather_optimizer_state, load_optimizer_state, parameter_names
+from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
+from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.checkpoint.weights import gather_weights, load_weights
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.core.step import OptimizerStep
+
+
+class Run:
+    def __init__(self) -> None:
+        # The engine of the latest fit, validate, test or predict call.
+        self.engine: Engine | None = None
+        self.fitting = False
+        # The step of the latest fit. It outlives the fit, as the optimizers do, and may be saved after it.
+        self.step: OptimizerStep | None = None
+        self._optimizers: Sequence[Optimizer] = ()
+
+    def begin_training(self, optimizers: Sequence[Optimizer], scaler: LossScaler | None) -> OptimizerStep:
+        assert self.engine is not None
+        counts = None if self.step is None else self.counts()
+        self.step = OptimizerStep(self.engine, optimizers, scaler)
+        self._optimizers = optimizers
+        if counts is not None:  # a second fit goes on counting, as `Trainer.global_step` does
+            self._set_counts(counts)
+        return self.step
+
+    def counts(self) -> dict[str, int]:
+        assert self.step is not None
+        skipped = int(self.step.skip_count)
+        return {
+            "backward_steps": self.step.backward_count,
+            "optimizer_steps": self.step.step_count - skipped,
+            "skipped_steps": skipped,
+        }
+
+    def _set_counts(self, counts: Mapping[str, int]) -> None:
+        assert self.step is not None
+        self.step.backward_count = counts["backward_steps"]
+        self.step.step_count = counts["optimizer_steps"] + counts["skipped_steps"]
+        self.step.skip_count = torch.tensor(counts["skipped_steps"])
+
+    # Lightning's own entries
+
+    def module_state(self, strategy: Strategy) -> dict[str, Any]:
+        if self.engine is not None and self.engine.wrapped:
+            return gather_weights(self.engine)
+        return Strategy.lightning_module_state_dict(strategy)
+
+    def load_module_state(self, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        Strategy.load_model_state_dict(strategy, checkpoint, strict)
+        if self.engine is not None and self.engine.wrapped:
+            load_weights(self.engine, checkpoint["state_dict"])
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        assert self.step is not None
+        return gather_optimizer_state(self.step.view, optimizer)
+
+    def load_optimizer_states(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.step is not None
+        states = checkpoint["optimizer_states"]
+        if len(states) != len(self._optimizers):
+            raise ValueError(
+                f"The checkpoint holds {len(states)} optimizers, and this run has {len(self._optimizers)}. Configure "
+                "the same ones, or load only the weights."
+            )
+        names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
+        for optimizer, state, its_names in zip(self._optimizers, states, names, strict=True):
+            load_optimizer_state(self.step.view, optimizer, state, its_names)
+
+    def checkpointing_for(self, strategy: Strategy) -> AbstractContextManager[None]:
+        """Make one of Lightning's own strategies save and load the masters, not the rounded weights."""
+        return _lightning.overriding(
+            strategy,
+            lightning_module_state_dict=partial(self.module_state, strategy),
+            load_model_state_dict=partial(self.load_module_state, strategy),
+            optimizer_state=self.optimizer_state,
+            load_optimizer_state_dict=self.load_optimizer_states,
+        )
+
+    # Our entry
+
+    def save_section(self, checkpoint: dict[str, Any]) -> None:
+        section = section_to_write(checkpoint)
+        if self.step is None:
+            return
+        ranks = self.step.engine.ranks
+        section["optimizer_parameters"] = [parameter_names(self.step.view, o) for o in self._optimizers]
+        section["counts"] = self.counts()
+        section["loss_scales"] = [] if self.step.scaler is None else self.step.scaler.state_dict()
+        section["random_states"] = ranks.all_gather_object(collect_random_state(ranks.device))
+
+    def load_section(self, checkpoint: Mapping[str, Any]) -> None:
+        section = section_to_read(checkpoint)
+        if not self.fitting or self.step is None or "counts" not in section:
+            return
+        ranks = self.step.engine.ranks
+        self._set_counts(section["counts"])
+        if self.step.scaler is not None:
+            self.step.scaler.load_state_dict(section["loss_scales"])
+        # At another world size no rank continues a saved rank's stream, so each keeps its own.
+        if len(section["random_states"]) == ranks.size:
+            restore_random_state(section["random_states"][ranks.rank], ranks.device)

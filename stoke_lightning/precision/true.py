@@ -1,0 +1,33 @@
+"""Lightning's `-true` precisions: one type for weights, inputs and arithmetic, with no masters and no loss scale."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
+
+from stoke_lightning.precision.base import StokePrecision
+
+
+class TruePrecision(StokePrecision):
+    """Lightning's plugin of that name does the casting, and the shared step the rest."""
+
+    def __init__(self, precision: Literal["64-true", "16-true", "bf16-true"]) -> None:
+        super().__init__()
+        self.name = self.precision = precision
+        self._stock = DoublePrecision() if precision == "64-true" else HalfPrecision(precision)
+
+    def prepare_module(self, module: LightningModule) -> None:
+        self._stock.convert_module(module)
+
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return self._stock.tensor_init_context()
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return self._stock.module_init_context()
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._stock.forward_context()
+
+    def convert_input(self, data: Any) -> Any:
+        return self._stock.convert_input(data)

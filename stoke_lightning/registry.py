@@ -1,0 +1,146 @@
+"""From names to classes, and which strategy goes with which precision."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
+
+from stoke_lightning import _lightning
+from stoke_lightning._settings import suggest
+from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
+from stoke_lightning.precision.apex import StokeApexPrecision
+from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.precision.true import TruePrecision
+from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
+from stoke_lightning.strategies.ddp import StokeDDPStrategy
+from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
+from stoke_lightning.strategies.single import StokeSingleStrategy
+
+T = TypeVar("T")
+
+STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    "stoke_single": StokeSingleStrategy,
+    "stoke_ddp": StokeDDPStrategy,
+    "stoke_oss": StokeOSSStrategy,
+    "stoke_oss_sddp": StokeOSSSDDPStrategy,
+}
+PRECISIONS: dict[str, Callable[[], Precision]] = {
+    "stoke_amp": StokeAMPPrecision,
+    "stoke_bf16": StokeBF16Precision,
+    "stoke_apex": StokeApexPrecision,
+    **{f"stoke_apex_o{level}": partial(StokeApexPrecision, f"O{level}") for level in range(4)},
+}
+# What Lightning's own strings mean under a Stoke strategy.
+LIGHTNING_PRECISIONS: dict[str, Callable[[], Precision]] = {
+    "32-true": StokePrecision,
+    "64-true": partial(TruePrecision, "64-true"),
+    "16-true": partial(TruePrecision, "16-true"),
+    "bf16-true": partial(TruePrecision, "bf16-true"),
+    "16-mixed": StokeAMPPrecision,
+    "bf16-mixed": StokeBF16Precision,
+}
+_ENTRY_POINT_GROUPS = {"strategy": "stoke_lightning.strategies", "precision": "stoke_lightning.precision"}
+
+
+def register() -> None:
+    for name, strategy in STRATEGIES.items():
+        StrategyRegistry.register(name, strategy, description=(strategy.__doc__ or "").split("\n")[0], override=True)
+    _lightning.extend_trainer(_resolve, _check_pair, StokePrecision)
+
+
+def _resolve(arguments: dict[str, Any]) -> None:
+    """Turn our names among the Trainer's arguments into objects. Arguments without any are left as they are."""
+    strategy = arguments["strategy"]
+    if isinstance(strategy, str):
+        name = strategy.strip().lower()
+        if name in STRATEGIES or (name != "auto" and name not in StrategyRegistry):
+            strategy = _create("strategy", strategy, STRATEGIES, Strategy) or strategy
+        elif name.startswith("stoke_"):  # someone else's, in Lightning's registry
+            strategy = StrategyRegistry.get(name)
+        arguments["strategy"] = strategy
+    if isinstance(strategy, StokeSingleStrategy) and arguments["devices"] == "auto":
+        arguments["devices"] = 1
+
+    flag, plugins = arguments["precision"], arguments["plugins"]
+    plugins = [] if plugins is None else list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    if isinstance(arguments["plugins"], Iterable):
+        arguments["plugins"] = plugins  # it may have been a generator
+    given = next((plugin for plugin in plugins if isinstance(plugin, Precision)), None)
+    if given is None and isinstance(strategy, Strategy):
+        given = _lightning.given_precision(strategy)
+    if flag is None and given is not None:
+        return
+    precision = _precision(flag, isinstance(strategy, StokeStrategy))
+    if precision is not None:
+        if given is not None:
+            raise ValueError(f"Both precision={flag!r} and the plugin {type(given).__name__} were given. Pass one.")
+        arguments.update(precision=None, plugins=[*plugins, precision])
+
+
+def _precision(flag: Any, stoke_strategy: bool) -> Precision | None:
+    if isinstance(flag, StokePrecision):
+        return flag
+    if isinstance(flag, str) and not _lightning.is_precision_flag(flag):
+        found = _create("precision", flag, PRECISIONS, Precision)
+        if found is not None:
+            return found
+    if not stoke_strategy:
+        return None
+    spelling = flag.strip().lower() if isinstance(flag, str) else flag
+    name = "32-true" if flag is None else _lightning.standard_precision(spelling)
+    if name not in LIGHTNING_PRECISIONS:
+        known = [*PRECISIONS, *LIGHTNING_PRECISIONS]
+        raise ValueError(
+            f"precision={flag!r} is not available under a Stoke strategy.{suggest(str(flag), known)} "
+            f"The choices are: {', '.join(known)}."
+        )
+    return LIGHTNING_PRECISIONS[name]()
+
+
+def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: type[T]) -> T | None:
+    """The object for a name of ours or of an entry point. None if it is Lightning's business."""
+    name = given.strip().lower()
+    if name in own:
+        return own[name]()
+    points = entry_points(group=_ENTRY_POINT_GROUPS[kind])
+    matches = [point for point in points if point.name.lower() == name]
+    if len({point.value for point in matches}) > 1:
+        raise ValueError(f"Several packages provide {kind}={given!r}: {[p.value for p in matches]}. Pass the class.")
+    if matches:
+        source = f"{kind}={given!r} comes from the entry point {matches[0].value!r}"
+        try:
+            factory = matches[0].load()
+        except Exception as error:
+            raise ImportError(f"{source}, which failed to load: {error}") from error
+        if not isinstance(created := factory(), base):
+            raise TypeError(f"{source}, which gave a {type(created).__name__} and not a {base.__name__}.")
+        return created
+    if name.startswith("stoke"):
+        known = [*own, *sorted(point.name for point in points)]
+        other_kind, others = ("precision", PRECISIONS) if kind == "strategy" else ("strategy", STRATEGIES)
+        hint = f" That is a {other_kind}: pass {other_kind}={given!r}." if name in others else suggest(name, known)
+        raise ValueError(f"{kind}={given!r} is not known.{hint} The names are: {', '.join(known)}.")
+    return None
+
+
+def _check_pair(strategy: Strategy) -> None:
+    precision = strategy.precision_plugin
+    if not isinstance(strategy, StokeStrategy):
+        if isinstance(precision, StokePrecision) and not holds_whole_module(strategy):
+            raise ValueError(
+                f"precision={precision.name!r} cannot run under {type(strategy).__name__}, which casts and steps in "
+                f"its own way. Use 'ddp', a single device, or one of: {', '.join(STRATEGIES)}."
+            )
+        return
+    strategy.check_devices()
+    if not isinstance(precision, StokePrecision):
+        nearest = precision.precision if precision.precision in LIGHTNING_PRECISIONS else "stoke_bf16"
+        raise ValueError(
+            f"strategy={strategy.strategy_name!r} cannot run with the plugin {type(precision).__name__}, which does "
+            f"not know how gradients are sharded. Pass precision={nearest!r}."
+        )
+    if reason := strategy.refuses(precision):
+        raise ValueError(f"strategy={strategy.strategy_name!r} cannot run with precision={precision.name!r}: {reason}")

@@ -1,0 +1,153 @@
+"""The base of the strategies: it runs an `Engine` inside Lightning's Trainer."""
+
+import importlib.util
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    SingleDeviceXLAStrategy,
+    Strategy,
+    XLAStrategy,
+)
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim import Optimizer
+
+from stoke_lightning import _lightning
+from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.precision.base import StokePrecision, ranks_of
+
+
+def require(package: str, strategy_name: str, install: str) -> None:
+    """Fail at construction if an engine is missing, without importing it."""
+    if importlib.util.find_spec(package) is None:
+        raise ModuleNotFoundError(
+            f"strategy={strategy_name!r} needs {package}. Install it with: {install}", name=package
+        )
+
+
+def holds_whole_module(strategy: Strategy) -> bool:
+    """Whether this is one of Lightning's own strategies that leave the parameters alone."""
+    others = (StokeStrategy, DeepSpeedStrategy, SingleDeviceXLAStrategy, XLAStrategy)
+    return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not isinstance(strategy, others)
+
+
+class StokeStrategy(Strategy):
+    """A subclass also derives from the Lightning strategy that starts its processes, and supplies `make_engine`."""
+
+    strategy_name: str
+    wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
+    clip_norm_type = 2.0
+    _layer_cleanup: ExitStack | None = None
+
+    def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        """The engine for one `fit`."""
+        return Engine(ranks)
+
+    def check_devices(self) -> None:
+        """Raise if the strategy cannot use the devices that the Trainer gave it."""
+
+    def refuses(self, precision: StokePrecision) -> str | None:
+        """Why these settings cannot run with this precision and what can, or None if they can."""
+        return None
+
+    def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
+        """Change layers of the plain module for one `fit`."""
+
+    @property
+    def stoke_precision(self) -> StokePrecision:
+        assert isinstance(self.precision_plugin, StokePrecision)
+        return self.precision_plugin
+
+    @property
+    def engine(self) -> Engine:
+        assert self.stoke_precision.run.engine is not None
+        return self.stoke_precision.run.engine
+
+    # Setting up and tearing down
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and self.lightning_module is not None
+        self.accelerator.setup(trainer)
+        module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
+        precision.prepare_module(module)
+        self.model_to_device()
+        if trainer.state.fn != TrainerFn.FITTING:
+            precision.start(trainer, Engine(ranks), [])
+            return
+        self._layer_cleanup = ExitStack()
+        self.prepare_layers(ranks, self._layer_cleanup)
+        self.setup_optimizers(trainer)
+        _lightning.optimizers_to_device(self.optimizers, self.root_device)
+        precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
+        precision.start_training(trainer, self.optimizers, self.clip_norm_type)
+        self.model = self.engine.model
+
+    def teardown(self) -> None:
+        self.model = self.lightning_module
+        # First, since gathering the masters needs the module on its device.
+        self.precision_plugin.teardown()
+        cleanup, self._layer_cleanup = self._layer_cleanup, None
+        if cleanup is not None:
+            cleanup.close()
+        super().teardown()
+
+    # Running steps
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        self._before_forward()  # the engine may replace its wrapper, and that must not happen inside `no_sync`
+        return self.engine.no_sync()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward()
+        module = self.engine.module
+        # Lightning reaches `training_step` through a wrapper by replacing `forward`, and leaves a bound method there.
+        with nullcontext() if self.model is module else _lightning.overriding(module, forward=module.forward):
+            return super().training_step(*args, **kwargs)
+
+    def _before_forward(self) -> None:
+        self.engine.before_forward()
+        self.model = self.engine.model
+
+    # Evaluation bypasses the wrapper: it has no gradients to reduce, and ranks may run different numbers of batches.
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.lightning_module is not None
+        with self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        self.engine.sync_buffers()
+
+    def on_train_end(self) -> None:
+        self.engine.sync_buffers()
+
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.stoke_precision.run.module_state(self)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.stoke_precision.run.load_module_state(self, checkpoint, strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self.stoke_precision.run.optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.stoke_precision.run.load_optimizer_states(checkpoint)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        section_to_write(checkpoint)  # a file of weights alone carries the format version too
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+        section_to_read(checkpoint, source=str(checkpoint_path))
+        return checkpoint

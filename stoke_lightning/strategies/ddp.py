@@ -1,0 +1,143 @@
+"""`stoke_ddp`: torch's DistributedDataParallel. Every rank holds everything."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch.nn.parallel import DistributedDataParallel
+
+from stoke_lightning._settings import checked, flag, positive, suggest
+from stoke_lightning.core.engine import Engine, unused_parameters_error
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.strategies.distributed import DistributedStrategy
+
+# Arguments of DistributedDataParallel that `ddp_kwargs` may not hold, and why.
+_RESERVED = {
+    **dict.fromkeys(("module", "device_ids", "output_device"), "the Trainer decides it"),
+    **dict.fromkeys(("process_group", "device_mesh"), "gradients are averaged over all ranks"),
+    "mixed_precision": "use precision='stoke_apex_o2'",
+    "forward_sync_buffers": "use the strategy's own setting broadcast_buffers",
+    **dict.fromkeys(
+        ("broadcast_buffers", "bucket_cap_mb", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"),
+        "use the strategy's own setting of that name",
+    ),
+}
+_DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
+
+
+class DDPEngine(Engine):
+    wrap_order = ("cast", "model", "optimizer")
+    model: DistributedDataParallel
+
+    def __init__(self, ranks: Ranks, *, broadcast_buffers: bool, no_sync: bool, arguments: dict[str, Any]) -> None:
+        super().__init__(ranks)
+        self.broadcast_buffers = broadcast_buffers
+        self.broadcast_at_start = arguments.get("init_sync", True)
+        self._no_sync = no_sync
+        # Later versions of torch have another name for it.
+        buffers = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
+        self._arguments = {**arguments, buffers: broadcast_buffers}
+        self._unreduced = False
+
+    def wrap_model(self) -> None:
+        device = self.ranks.device
+        self.model = DistributedDataParallel(
+            self.module, device_ids=None if device.type == "cpu" else [device.index], **self._arguments
+        )
+        self._params = list(self.module.parameters())
+        self._covered = [param.requires_grad for param in self._params]
+        self._left_out = [param for param in self._params if not param.requires_grad]
+        self._ran_backward = False
+
+    def release(self) -> None:
+        self.model._remove_autograd_hooks()
+
+    def before_forward(self) -> None:
+        # DDP never reduces a parameter that was frozen when it was built, and waits for one that is frozen later.
+        if self.model.find_unused_parameters:
+            stale = any(param.requires_grad for param in self._left_out)
+        else:
+            stale = self._covered != [param.requires_grad for param in self._params]
+        if stale and any(param.requires_grad for param in self._params):
+            self.release()
+            self.wrap_model()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        # A static graph is recorded in the first backward, which fails inside `no_sync`.
+        recording = self.model.static_graph and not self._ran_backward
+        return self.model.no_sync() if self._no_sync and not recording else nullcontext()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        run()
+        self._ran_backward = True
+        synced = self.model.require_backward_grad_sync
+        if synced:
+            self._check_finished()
+        self._unreduced = not synced or any(param.grad is not None for param in self._left_out)
+
+    def _check_finished(self) -> None:
+        """DDP would notice only in the next forward, after a step on gradients that were not averaged."""
+        try:
+            self.model._check_reducer_finalized()
+        except RuntimeError as error:
+            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
+            raise unused_parameters_error(unused) from error
+
+    @torch.no_grad()
+    def finish_reduction(self) -> None:
+        if not self._unreduced:
+            return
+        self._unreduced = False
+        used = self.ranks.any([param.grad is not None for param in self._params])
+        for param, is_used in zip(self._params, used, strict=True):
+            if is_used:
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+                self.ranks.all_reduce(param.grad.div_(self.ranks.size))
+
+
+class StokeDDPStrategy(DistributedStrategy):
+    """Data parallelism with torch's DistributedDataParallel.
+
+    Args:
+        bucket_cap_mb: The size of a gradient bucket. By default DDP's own choice.
+        gradient_as_bucket_view: Let gradients be views of the buckets, which saves a copy of them.
+        static_graph: Promise that every step uses the same parameters in the same order.
+        ddp_kwargs: Other arguments of `DistributedDataParallel`.
+    """
+
+    strategy_name = "stoke_ddp"
+    wrap_order = DDPEngine.wrap_order
+
+    @checked
+    def __init__(
+        self,
+        *,
+        bucket_cap_mb: float | None = None,
+        gradient_as_bucket_view: bool = True,
+        static_graph: bool = False,
+        ddp_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        free = [name for name in _DDP_ARGUMENTS if name not in _RESERVED]
+        for name in ddp_kwargs or {}:
+            if name not in free:
+                hint = f": {_RESERVED[name]}." if name in _RESERVED else f".{suggest(name, free)}"
+                raise ValueError(f"ddp_kwargs cannot hold {name!r}{hint} It takes: {free}.")
+        self.ddp_arguments = {
+            "bucket_cap_mb": None if bucket_cap_mb is None else positive("bucket_cap_mb", bucket_cap_mb),
+            "gradient_as_bucket_view": flag("gradient_as_bucket_view", gradient_as_bucket_view),
+            "static_graph": flag("static_graph", static_graph),
+            **(ddp_kwargs or {}),
+        }
+
+    def engine_settings(self, module: LightningModule) -> dict[str, Any]:
+        arguments = {**self.ddp_arguments, "find_unused_parameters": self.finds_unused(module)}
+        return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "arguments": arguments}
+
+    def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        return DDPEngine(ranks, **self.engine_settings(module))

@@ -1,0 +1,91 @@
+"""The base of the strategies that run on `torch.distributed`: how they start, and the settings that they share."""
+
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+import torch.multiprocessing
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy
+
+from stoke_lightning import _lightning
+from stoke_lightning._settings import checked, choice, flag, norm_order
+from stoke_lightning.core import batchnorm
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.process_group import ProcessGroupSettings
+
+
+class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
+    """Lightning's `DDPStrategy` supplies the launchers and the cluster detection.
+
+    Args:
+        clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
+        find_unused_parameters: Allow backward passes that miss some parameters. By default on for manual optimization.
+        broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation.
+        no_sync: Reduce gradients once in an accumulation window, not after each batch.
+        process_group_backend: By default NCCL on CUDA and gloo on CPU.
+        timeout: How long a collective may wait, in seconds or as a timedelta.
+        init_method: A `tcp://` or `file://` URL where the ranks meet.
+        main_address: The address of rank 0.
+        main_port: The port of rank 0.
+        process_group_kwargs: Other arguments of `torch.distributed.init_process_group`.
+        start_method: "popen" runs the script again for each rank; "spawn", "fork" and "forkserver" use multiprocessing.
+    """
+
+    @checked
+    def __init__(
+        self,
+        *,
+        clip_norm_type: float = 2.0,
+        find_unused_parameters: bool | None = None,
+        broadcast_buffers: bool = True,
+        no_sync: bool = True,
+        process_group_backend: str | None = None,
+        timeout: float | timedelta | None = None,
+        init_method: str | None = None,
+        main_address: str | None = None,
+        main_port: int | None = None,
+        process_group_kwargs: dict[str, Any] | None = None,
+        start_method: str = "popen",
+    ) -> None:
+        self.group_settings = ProcessGroupSettings.parse(
+            process_group_backend, timeout, init_method, main_address, main_port, process_group_kwargs
+        )
+        method: Any = choice("start_method", start_method, ["popen", *torch.multiprocessing.get_all_start_methods()])
+        super().__init__(start_method=method)
+        self.clip_norm_type = norm_order("clip_norm_type", clip_norm_type)
+        self.find_unused_parameters = (
+            None if find_unused_parameters is None else flag("find_unused_parameters", find_unused_parameters)
+        )
+        self.broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
+        self.no_sync = flag("no_sync", no_sync)
+
+    @property
+    def process_group_backend(self) -> str:
+        return self.group_settings.backend or dist.get_default_backend_for_device(self.root_device)
+
+    def setup_distributed(self) -> None:
+        assert self.cluster_environment is not None
+        reset_seed()
+        self.set_world_ranks()
+        one_machine = self.num_nodes == 1 and self.world_size == self.num_processes
+        self.group_settings.connect(self.cluster_environment, self.process_group_backend, self.root_device, one_machine)
+
+    def finds_unused(self, module: LightningModule) -> bool:
+        """With several optimizers or losses, a backward pass rarely reaches every parameter."""
+        return not module.automatic_optimization if self.find_unused_parameters is None else self.find_unused_parameters
+
+    def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
+        assert self.lightning_module is not None
+        sync = _lightning.layer_sync(self)
+        if isinstance(sync, TorchSyncBatchNorm) and self.root_device.type == "cpu":
+            until.callback(batchnorm.desynchronise, batchnorm.synchronise(self.lightning_module, ranks))
+        elif sync is not None:
+            sync.apply(self.lightning_module)  # `DDPStrategy.teardown` reverts it
+
+    def on_exception(self, exception: BaseException) -> None:
+        """`DDPStrategy` would rewrite some errors to recommend its own settings."""

@@ -1,0 +1,134 @@
+"""The two FairScale engines: what a rank holds, and how an update is published."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.shards import Shard, ShardView, Span
+from stoke_lightning.strategies.ddp import DDPEngine
+from stoke_lightning.strategies.oss.owners import Owners
+from stoke_lightning.strategies.oss.sharded_ddp import OrderedSDDP
+
+
+class _OwnedParameters(Engine):
+    """Every rank has all weights. Each parameter's master and optimizer state lie, whole, with its owner."""
+
+    whole_gradients: bool
+
+    def __init__(self, ranks: Ranks, *, broadcast_fp16: bool, **kwargs: Any) -> None:
+        super().__init__(ranks, **kwargs)
+        self._broadcast_fp16 = broadcast_fp16
+
+    def wrap_optimizer(self) -> None:
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for param in self.module.parameters():
+            by_type.setdefault(param.dtype, []).append(param)
+        self.owners = {dtype: Owners(params, self._rounds(dtype)) for dtype, params in by_type.items()}
+
+    def _rounds(self, dtype: torch.dtype) -> bool:
+        return self._broadcast_fp16 and dtype in (torch.float32, torch.float64)
+
+    def build_view(self) -> ShardView:
+        whole = super().build_view()
+        for shard in whole:
+            owner = self.owners[shard.weight.dtype].owner(shard.param)
+            shard.spans = (Span(owner, 0, shard.shape.numel()),)
+            if owner != self.ranks.rank:
+                shard.master = None
+            elif self._rounds(shard.weight.dtype):
+                # FairScale would round the owner's copy too, and lose every update below fp16's resolution.
+                shard.master, shard.rounding = nn.Parameter(shard.weight.detach().clone()), torch.float16
+        return ShardView(whole, self.ranks, whole_gradients=self.whole_gradients, masters=whole.masters)
+
+    def on_unfreeze(self, shards: Sequence[Shard]) -> None:
+        for owners in self.owners.values():
+            owners.include(shard.param for shard in shards)
+
+    def publish(self, shards: Sequence[Shard]) -> None:
+        super().publish(shards)
+        for owners in self.owners.values():
+            owners.publish()
+
+    def release(self) -> None:
+        super().release()
+        self.owners = {}
+
+
+class OSSEngine(_OwnedParameters, DDPEngine):
+    whole_gradients = True
+
+
+class SDDPEngine(_OwnedParameters):
+    wrap_order = ("cast", "optimizer", "model")
+    whole_gradients = False
+    model: OrderedSDDP
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        *,
+        broadcast_fp16: bool,
+        broadcast_buffers: bool,
+        broadcast_at_start: bool,
+        no_sync: bool,
+        allow_unfreezing: bool,
+        warn_on_unfreezing: bool,
+        **arguments: Any,
+    ) -> None:
+        super().__init__(ranks, broadcast_fp16=broadcast_fp16)
+        self.broadcast_buffers = broadcast_buffers
+        self.broadcast_at_start = broadcast_at_start
+        self._no_sync = no_sync
+        self._allow_unfreezing = allow_unfreezing
+        self._warn_on_unfreezing = warn_on_unfreezing
+        self._arguments = arguments
+
+    def wrap_model(self) -> None:
+        types = [str(dtype) for dtype in self.owners if dtype.is_floating_point]
+        if self._arguments["reduce_buffer_size"] and len(types) > 1:
+            raise ValueError(
+                f"reduce_buffer_size={self._arguments['reduce_buffer_size']} needs parameters of one type, and these "
+                f"are {' and '.join(types)} (O2 keeps BatchNorm in fp32). Pass reduce_buffer_size=0."
+            )
+        owners = list(self.owners.values())
+        # FairScale would broadcast the buffers one at a time.
+        self.model = OrderedSDDP(self.module, owners, self.ranks, broadcast_buffers=False, **self._arguments)
+        self._buffers_changed = False
+
+    def release(self) -> None:
+        if isinstance(self.model, OrderedSDDP):
+            self.model.remove_hooks()
+        super().release()
+
+    def on_unfreeze(self, shards: Sequence[Shard]) -> None:
+        names = [shard.name for shard in shards]
+        if not self._allow_unfreezing:
+            raise RuntimeError(
+                f"{names} were unfrozen during the run, and their gradients would not be averaged. Pass "
+                "auto_refresh_trainable=True."
+            )
+        if self._warn_on_unfreezing:
+            warnings.warn(f"{len(names)} parameters were unfrozen, and are trained from now on.", stacklevel=2)
+        super().on_unfreeze(shards)
+        self.model.refresh_trainable()
+
+    def before_forward(self) -> None:
+        if self._buffers_changed:
+            self._buffers_changed = False
+            self.sync_buffers()
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.model.no_sync() if self._no_sync else nullcontext()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        self.model.run_backward(run)
+        self._buffers_changed = not self.model._should_accumulate_grads  # DDP's rhythm, for the same statistics
+
+    def finish_reduction(self) -> None:
+        self.model.finish_reduction()

@@ -1,0 +1,153 @@
+"""FairScale's ShardedDataParallel, with the ways in which it silently gives wrong gradients closed."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from fairscale.nn.data_parallel import ShardedDataParallel
+from torch import Tensor, nn
+
+from stoke_lightning.core.engine import unused_parameters_error
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.strategies.oss.owners import Owners, as_trainable
+
+
+class OrderedSDDP(ShardedDataParallel):
+    """Reduces each gradient to its owner, in an order that all ranks share.
+
+    FairScale sends a gradient when it appears, and once for each forward. Ranks whose graphs differ then add up
+    different tensors, and a gradient that the window's last batch does not touch is never sent. Here its hooks only
+    report that a gradient is ready, and its reduce functions are called from one queue.
+    """
+
+    _should_accumulate_grads: bool  # true inside `no_sync`
+
+    def __init__(self, module: nn.Module, owners: list[Owners], ranks: Ranks, find_unused: bool, **kwargs: Any) -> None:
+        # The engine synchronises the start and follows unfreezing, for all wrappers alike.
+        super().__init__(module, owners, sync_models_at_startup=False, auto_refresh_trainable=False, **kwargs)
+        self._ranks = ranks
+        self._find_unused = find_unused
+        self._names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+        self._senders: dict[Tensor, Callable[[], None]] = {}
+        self._slots: dict[Tensor, Tensor] = {}
+        # Parameters whose gradient has a part that was not reduced yet, and those that are with their owner.
+        self._open: set[Tensor] = set()
+        self._reduced: set[Tensor] = set()
+        self._queue: deque[Tensor] | None = None
+        self._ready: dict[Tensor, None] = {}
+        self.refresh_trainable()
+
+    def train(self, mode: bool = True) -> "OrderedSDDP":
+        """In eval mode FairScale stops reducing, and after validation Lightning restores only the inner module."""
+        self.module.train(mode)
+        return self
+
+    def refresh_trainable(self) -> None:
+        grads = {param: param.grad for param in self._all_params}
+        self._grad_to_be_reduced.clear()
+        with as_trainable(self._senders):
+            super().refresh_trainable()
+        # FairScale makes gradients views of its buckets for good. `zero_grad` would cut that link, and a weight that is
+        # never used would get a gradient, and so decay. They are copied in and out instead.
+        self._slots = {p: p.grad for bucket in self._bucket_list for p in bucket._params}
+        for param, slot in self._slots.items():
+            param.grad = None if grads[param] is None else torch.empty_like(param).copy_(slot)
+        # A guess until the first backward has shown the real order.
+        self._order = [param for param in reversed(self._names) if param in self._senders]
+        self._order_known = False
+
+    def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
+        self._senders[param] = super()._get_reduce_fn(index, param, dst_rank)
+        return partial(self._on_gradient, param)
+
+    def remove_hooks(self) -> None:
+        while self._grad_hooks:
+            self._grad_hooks.pop().remove()
+        self._grad_accs.clear()
+
+    def run_backward(self, run: Callable[[], None]) -> None:
+        taking_part = {param for param in self._order if param.requires_grad}
+        # The next reduction divides by the world size, and only the owner holds what was reduced before.
+        if earlier := [param.grad for param in self._reduced & taking_part if param.grad is not None]:
+            torch._foreach_mul_(earlier, self._ranks.size)
+        self._reduced -= taking_part
+        self._open |= taking_part
+        if self._should_accumulate_grads:
+            run()
+        elif self._find_unused:
+            run()
+            self.finish_reduction()
+        else:
+            self._reduce_during(run)
+
+    def _reduce_during(self, run: Callable[[], None]) -> None:
+        queue = self._queue = deque(self._begin())
+        self._ready = {}
+        try:
+            run()
+        finally:
+            self._queue = None
+        if unused := [self._names[param] for param in queue if param.grad is None and param.requires_grad]:
+            raise unused_parameters_error(unused)
+        for param in queue:
+            self._send(param)
+        self._end()
+        if not self._order_known:
+            self._order_known = True
+            arrival = self._ranks.all_gather_object([self._names[param] for param in self._ready])[0]
+            position = {name: index for index, name in enumerate(arrival)}
+            self._order.sort(key=lambda param: position.get(self._names[param], len(position)))
+
+    def _on_gradient(self, param: Tensor, *_: Any) -> None:
+        if self._queue is None or (param.grad is None and param not in self._ready):
+            return
+        if param in self._ready:
+            raise RuntimeError(
+                f"{self._names[param]!r} got a second gradient in one backward pass, after the first may have been "
+                "sent. Checkpoint activations with use_reentrant=False, or pass find_unused_parameters=True."
+            )
+        self._ready[param] = None
+        while self._queue and self._queue[0] in self._ready:
+            self._send(self._queue.popleft())
+
+    def finish_reduction(self) -> None:
+        """Reduce whatever some rank has a gradient for, with no overlap."""
+        if not self._open:
+            return
+        accumulating, self._should_accumulate_grads = self._should_accumulate_grads, False
+        params = self._begin()
+        for param, used in zip(params, self._ranks.any([param.grad is not None for param in params]), strict=True):
+            if used:
+                self._send(param)
+            else:
+                self._open.remove(param)
+        self._end()
+        self._should_accumulate_grads = accumulating
+
+    def _begin(self) -> list[Tensor]:
+        self._clear_counters()
+        self._bucket_flush_callback_set = True  # `_end` flushes, also outside a backward pass
+        return [param for param in self._order if param in self._open]
+
+    @torch.no_grad()
+    def _send(self, param: Tensor) -> None:
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+        if param.grad.is_sparse:
+            raise RuntimeError(
+                f"{self._names[param]!r} has a sparse gradient, which cannot be sharded. Use strategy='stoke_oss'."
+            )
+        if param in self._slots:
+            param.grad = self._slots[param].copy_(param.grad)
+        self._senders[param]()
+
+    @torch.no_grad()
+    def _end(self) -> None:
+        self._flush_reduce_calls()
+        for param in self._open.intersection(self._slots):
+            owned = self._trainable_param_to_rank[param] == self._ranks.rank
+            param.grad = torch.empty_like(param).copy_(self._slots[param]) if owned else None
+        self._reduced |= self._open
+        self._open = set()

@@ -1,0 +1,136 @@
+"""Starting `torch.distributed`'s default process group."""
+
+import atexit
+import inspect
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+
+from stoke_lightning import _lightning
+from stoke_lightning._settings import integer, positive, suggest
+
+_LOOPBACK = "127.0.0.1"
+_URL_SCHEMES = ("env://", "tcp://", "file://")
+
+
+@dataclass
+class ProcessGroupSettings:
+    backend: str | None
+    timeout: timedelta | None
+    init_method: str | None
+    address: str | None
+    port: int | None
+    extra: dict[str, Any]
+
+    @classmethod
+    def parse(
+        cls, backend: Any, timeout: Any, init_method: Any, address: Any, port: Any, extra: Any
+    ) -> "ProcessGroupSettings":
+        if backend is not None:
+            backend = str(backend).strip().lower()
+            for name in (entry.rpartition(":")[2] for entry in backend.split(",")):  # as in "cpu:gloo,cuda:nccl"
+                if not _available(name):
+                    usable = ", ".join(repr(name) for name in ("gloo", "nccl", "mpi", "ucc") if _available(name))
+                    raise ValueError(f"process_group_backend={backend!r} is not in this torch, which has {usable}.")
+        if timeout is not None:
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+            timeout = timedelta(seconds=positive("timeout", seconds))
+        if init_method is not None:
+            if not str(init_method).startswith(_URL_SCHEMES):
+                raise ValueError(f"init_method={init_method!r} is not valid: it must start with one of {_URL_SCHEMES}.")
+            if init_method != "env://" and (address is not None or port is not None):
+                raise ValueError(
+                    f"init_method={init_method!r} says where ranks meet, so main_address and main_port would have no "
+                    "effect. Pass one or the other."
+                )
+        if address is not None and not (isinstance(address, str) and address.strip()):
+            raise ValueError(f"main_address={address!r} is not valid: pass a host name or an IP address.")
+        taken = {"backend", "init_method", "timeout", "world_size", "rank", "store"}
+        free = [name for name in inspect.signature(dist.init_process_group).parameters if name not in taken]
+        for name in extra or {}:
+            if name not in free:
+                raise ValueError(f"process_group_kwargs cannot hold {name!r}.{suggest(name, free)} It takes: {free}.")
+        port = None if port is None else integer("main_port", port, 1, 65535)
+        return cls(backend, timeout, init_method, address, port, dict(extra or {}))
+
+    def connect(self, cluster: ClusterEnvironment, backend: str, device: torch.device, one_machine: bool) -> None:
+        if dist.is_initialized():
+            self._adopt(cluster)
+            return
+        arguments = {"rank": cluster.global_rank(), "world_size": cluster.world_size(), "timeout": self.timeout}
+        with _on_loopback(one_machine):
+            dist.init_process_group(
+                backend,
+                **arguments,  # type: ignore[arg-type]
+                **self._meeting_point(cluster, one_machine),
+                **{"device_id": None if device.type == "cpu" else device, **self.extra},
+            )
+        atexit.register(_lightning.destroy_process_group)
+
+    def _adopt(self, cluster: ClusterEnvironment) -> None:
+        """Go on with the group that an earlier Trainer or the user started."""
+        backend, size = str(dist.get_backend()), dist.get_world_size()
+        if size != cluster.world_size() or self.backend not in (None, backend):
+            raise RuntimeError(
+                f"This process is in a {backend} group of {size} ranks already, and the Trainer asks for "
+                f"{cluster.world_size()} ranks on {self.backend or backend}. Keep them equal, or use a new process."
+            )
+        if self.timeout is not None:
+            dist.distributed_c10d._set_pg_timeout(self.timeout)
+
+    def _meeting_point(self, cluster: ClusterEnvironment, one_machine: bool) -> dict[str, Any]:
+        if self.init_method not in (None, "env://"):
+            return {"init_method": self.init_method}
+        port = self.port or cluster.main_port
+        launcher_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if launcher_hosts_store and self.address is None and port == cluster.main_port:
+            return {"init_method": "env://"}
+
+        address = self.address or (_LOOPBACK if one_machine else cluster.main_address)
+        hosts = cluster.global_rank() == 0 and not (launcher_hosts_store and port == cluster.main_port)
+        # torch's store listens on every interface unless it is handed a socket.
+        listener = _listen(address, port) if hosts and one_machine else None
+        timeout = self.timeout or dist.default_pg_timeout
+        store = dist.TCPStore(
+            address, port, cluster.world_size(), hosts, timeout, wait_for_workers=False, master_listen_fd=listener
+        )
+        return {"store": store}
+
+
+def _available(backend: str) -> bool:
+    try:
+        return dist.is_backend_available(backend)
+    except ValueError:
+        return False
+
+
+def _listen(address: str, port: int) -> int:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family).detach()
+    except OSError as error:
+        raise OSError(
+            f"Rank 0 cannot listen on {address}:{port} ({error}). Pass a free main_port and an address of this machine."
+        ) from error
+
+
+@contextmanager
+def _on_loopback(one_machine: bool) -> Iterator[None]:
+    """Keep the sockets of gloo and NCCL off the network, unless the user chose an interface."""
+    interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform) if one_machine else None
+    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface and name not in os.environ]
+    os.environ.update(dict.fromkeys(names, interface or ""))
+    try:
+        yield
+    finally:
+        for name in names:
+            del os.environ[name]
