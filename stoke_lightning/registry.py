@@ -103,8 +103,10 @@ def _precision(flag: Any, stoke_strategy: bool) -> Precision | None:
 def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: type[T]) -> T | None:
     """The object for a name of ours or of an entry point. None if it is Lightning's business."""
     name = given.strip().lower()
-    if name in own:
-        return own[name]()
+    # LightningCLI hands over `--trainer.strategy=stoke_lightning.StokeDDPStrategy` as a string.
+    by_path = {f"stoke_lightning.{cls.__name__}".lower(): cls for cls in own.values() if isinstance(cls, type)}
+    if factory := own.get(name, by_path.get(name)):
+        return factory()
     points = entry_points(group=_ENTRY_POINT_GROUPS[kind])
     matches = [point for point in points if point.name.lower() == name]
     if len({point.value for point in matches}) > 1:

@@ -216,7 +216,7 @@ class EMALoss(_LossReport):
             return losses
         average = self._local.to(losses.device)
         # An infinite or NaN loss shows in the average, which then starts again and does not stay NaN for good.
-        return torch.where(average.isfinite(), average.lerp(losses, self.weight), losses)
+        return torch.where(average.isfinite(), self.weight * losses + (1 - self.weight) * average, losses)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_write(checkpoint).setdefault("ema_losses", {})

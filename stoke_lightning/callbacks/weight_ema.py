@@ -46,8 +46,8 @@ class WeightEMA(Callback):
         self._parts: dict[Shard, Tensor | None] = {}
         self._whole: dict[str, Tensor] = {}
         self._engine: Engine | None = None
-        # This rank's masters, while the average stands in for them.
-        self._live: dict[Shard, Tensor | None] = {}
+        # Host copies of this rank's masters and weights, while the average stands in for them.
+        self._live: dict[Tensor, Tensor] = {}
         self._step = 0
 
     @property
@@ -145,13 +145,19 @@ class WeightEMA(Callback):
         with torch.inference_mode(False), torch.no_grad():
             engine = self._start(trainer)
             engine.view.read_weights(self._parts)
-            self._live = {s: None if s.master is None else s.master.detach().to("cpu", copy=True) for s in self._parts}
-            engine.publish(_fill(self._parts))
+            tensors = {tensor for shard in self._parts for tensor in (shard.master, shard.weight) if tensor is not None}
+            self._live = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
+            for shard, part in self._parts.items():
+                if shard.master is not None and part is not None:
+                    shard.master.copy_(part)
+            engine.publish(list(self._parts))
 
-    def _swap_out(self, together: bool = True) -> None:
-        live, self._live = self._live, {}
-        if live and self._engine is not None:
-            (self._engine.publish if together else self._engine.view.write_weights)(_fill(live))
+    @torch.no_grad()
+    def _swap_out(self) -> None:
+        """Needs no collective, so it also serves after an exception."""
+        for tensor, value in self._live.items():
+            tensor.copy_(value)
+        self._live = {}
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._swap_in(trainer, "validate")
@@ -168,7 +174,7 @@ class WeightEMA(Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._swap_out(together=False)
+        self._swap_out()
 
     # Checkpoints
 
@@ -176,8 +182,10 @@ class WeightEMA(Callback):
         if self.updates:
             weights = self._gather(self._parts, everywhere=False) if self._parts else self._whole
             section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights}
-        # Saved in the middle of an evaluation, the state dict holds the average. Training resumes from the live ones.
-        _put(checkpoint["state_dict"], pl_module, self._gather(self._live, everywhere=False))
+        if self._live:
+            # In the middle of an evaluation the state dict holds the average, which training must not resume from.
+            masters = {shard: None if shard.master is None else self._live[shard.master] for shard in self._parts}
+            _put(checkpoint["state_dict"], pl_module, self._gather(masters, everywhere=False))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
@@ -192,14 +200,6 @@ def _average_type(shard: Shard) -> torch.dtype:
 
 def _part(shard: Shard, values: Tensor | None) -> Tensor | None:
     return None if values is None else values.detach().to(shard.weight.device, _average_type(shard), copy=True)
-
-
-@torch.no_grad()
-def _fill(parts: Mapping[Shard, Tensor | None]) -> list[Shard]:
-    for shard, part in parts.items():
-        if shard.master is not None and part is not None:
-            shard.master.copy_(part)
-    return list(parts)
 
 
 def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor]) -> None:

@@ -27,7 +27,7 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
     """Every rank must call it. Rank 0 gets the whole state, and the others keep their own part."""
     saved = optimizer.state_dict()
     shards = dict(enumerate(view.of(optimizer)))
-    if "state" not in saved or all(not s.spans and s.master is not None and s.master.dtype == s.dtype for s in view):
+    if "state" not in saved or view.plain:
         return saved
     local = saved["state"]
     outlines: dict[Any, Any] = {}
@@ -52,8 +52,7 @@ def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     outline = {}
     for key, value in entry.items():
         if isinstance(value, Tensor) and key != "step" and value.shape == shard.master.shape and not value.is_sparse:
-            widened = value.dtype in HALF_TYPES and value.dtype == shard.master.dtype
-            outline[key] = _Elementwise(shard.dtype if widened else value.dtype)
+            outline[key] = _Elementwise(shard.dtype if value.dtype in HALF_TYPES else value.dtype)
         else:
             outline[key] = apply_to_collection(value, Tensor, Tensor.cpu)
     return outline

@@ -29,7 +29,7 @@ def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any
     """Every rank must call it. Unless `everywhere`, only rank 0 gets the masters, and the others their own weights."""
     state = engine.module.state_dict()
     view = engine.view
-    if not engine.wrapped or (not view.sharded and engine.casting.weights is None):
+    if not engine.wrapped or view.plain:
         return state
     view.read_weights(view)
     buffers = engine.cast.precise_buffers()
@@ -46,10 +46,14 @@ def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any
 
 @torch.no_grad()
 def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
-    """Give the masters the exact values of `state`, which was just loaded into a wrapped module."""
+    """Give masters and cast buffers the exact values of `state`, which was just loaded into a wrapped module."""
     shards = [shard for shard in engine.view if shard.has_own_master]
-    keys = keys_of(engine.module.state_dict(), [shard.param for shard in shards])
+    buffers = engine.cast.original_buffers()
+    keys = keys_of(engine.module.state_dict(), [*(shard.param for shard in shards), *buffers])
+    loaded = {tensor: state[key] for tensor, its_keys in keys.items() for key in its_keys if key in state}
     for shard in shards:
-        for key in keys[shard.param]:
-            if shard.master is not None and key in state and state[key].shape == shard.shape:
-                shard.master.copy_(shard.cut(state[key]))
+        if shard.master is not None and shard.param in loaded and loaded[shard.param].shape == shard.shape:
+            shard.master.copy_(shard.cut(loaded[shard.param]))
+    for buffer, original in buffers.items():
+        if buffer in loaded and loaded[buffer].shape == original.shape:
+            original.copy_(loaded[buffer])

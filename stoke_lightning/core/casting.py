@@ -80,14 +80,19 @@ class CastModule:
                 self._forwards.append((module, vars(module).get("forward")))
                 module.forward = _CastForward(boundary, module.forward)
 
+    def original_buffers(self) -> dict[Tensor, Tensor]:
+        """For each cast buffer, what it was before the cast."""
+        found = ((getattr(module, name, None), original) for module, name, original in self._buffers)
+        return {buffer: original for buffer, original in found if buffer is not None}
+
     def precise_buffers(self) -> dict[Tensor, Tensor]:
-        """For each cast buffer, its value in the type that it came in."""
-        precise = {}
-        for module, name, original in self._buffers:
-            if (buffer := getattr(module, name, None)) is not None:
-                resized = buffer.shape != original.shape
-                precise[buffer] = buffer.to(original) if resized else with_edits(original, buffer, buffer.dtype)
-        return precise
+        """For each cast buffer, its present value in the type that it came in."""
+        return {
+            buffer: with_edits(original, buffer, buffer.dtype)
+            if buffer.shape == original.shape
+            else buffer.to(original)
+            for buffer, original in self.original_buffers().items()
+        }
 
     def undo(self) -> None:
         """Restore the buffers and the calls. The weights come back through the shard view."""

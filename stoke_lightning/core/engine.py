@@ -94,7 +94,7 @@ class Engine:
         self.view.read_weights(self.view)
         for shard in self.view:
             shard.weight.grad = None
-            if self.view.sharded or self.casting.weights is not None:
+            if not self.view.plain:
                 self._restore(shard, together)
         self.cast.undo()
 
@@ -111,8 +111,7 @@ class Engine:
     # What this rank holds
 
     def build_view(self) -> ShardView:
-        masters = self.casting.masters and bool(self.cast.originals)
-        return ShardView(self.whole_shards(), self.ranks, whole_gradients=True, masters=masters)
+        return ShardView(self.whole_shards(), self.ranks, self.casting, whole_gradients=True)
 
     def whole_shards(self) -> list[Shard]:
         shards = []

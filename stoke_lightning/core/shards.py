@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoke_lightning.core.casting import with_edits
+from stoke_lightning.core.casting import Casting, with_edits
 from stoke_lightning.core.ranks import Ranks
 
 
@@ -86,14 +86,16 @@ def gradients(shards: Iterable[Shard]) -> list[Tensor]:
 class ShardView:
     """Every shard of a module, in the module's order, which is the same on all ranks."""
 
-    def __init__(self, shards: Iterable[Shard], ranks: Ranks, *, whole_gradients: bool, masters: bool) -> None:
+    def __init__(self, shards: Iterable[Shard], ranks: Ranks, casting: Casting, *, whole_gradients: bool) -> None:
         self.ranks = ranks
         # Whether each rank has the whole of every gradient once the reduction is finished.
         self.whole_gradients = whole_gradients
         # Whether masters are apart from the weights. Unlike `Shard.has_own_master`, all ranks agree on it.
-        self.masters = masters
+        self.masters = casting.weights is not None and casting.masters
         self._by_param: dict[Tensor, Shard] = {shard.param: shard for shard in shards}
         self.sharded = any(shard.spans for shard in self)
+        # Whether the module's own parameters are whole and in their lasting type.
+        self.plain = not self.sharded and casting.weights is None
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._by_param.values())

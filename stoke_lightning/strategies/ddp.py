@@ -62,7 +62,8 @@ class DDPEngine(Engine):
         else:
             stale = self._covered != [param.requires_grad for param in self._params]
         if stale and any(param.requires_grad for param in self._params):
-            self.release()
+            self.model._remove_autograd_hooks()
+            self._arguments["init_sync"] = False
             self.wrap_model()
 
     def no_sync(self) -> AbstractContextManager[None]:

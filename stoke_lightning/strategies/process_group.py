@@ -37,10 +37,10 @@ class ProcessGroupSettings:
     ) -> "ProcessGroupSettings":
         if backend is not None:
             backend = str(backend).strip().lower()
-            for name in (entry.rpartition(":")[2] for entry in backend.split(",")):  # as in "cpu:gloo,cuda:nccl"
-                if not _available(name):
-                    usable = ", ".join(repr(name) for name in ("gloo", "nccl", "mpi", "ucc") if _available(name))
-                    raise ValueError(f"process_group_backend={backend!r} is not in this torch, which has {usable}.")
+            # Lightning's `sync_dist` breaks on a list such as "cpu:gloo,cuda:nccl".
+            if ":" in backend or not dist.is_backend_available(backend):
+                usable = " or ".join(repr(n) for n in ("gloo", "nccl", "mpi", "ucc") if dist.is_backend_available(n))
+                raise ValueError(f"process_group_backend={backend!r} is not one that this torch has. Pass {usable}.")
         if timeout is not None:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
             timeout = timedelta(seconds=positive("timeout", seconds))
@@ -104,13 +104,6 @@ class ProcessGroupSettings:
             address, port, cluster.world_size(), hosts, timeout, wait_for_workers=False, master_listen_fd=listener
         )
         return {"store": store}
-
-
-def _available(backend: str) -> bool:
-    try:
-        return dist.is_backend_available(backend)
-    except ValueError:
-        return False
 
 
 def _listen(address: str, port: int) -> int:

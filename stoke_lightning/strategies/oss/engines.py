@@ -35,8 +35,8 @@ class _OwnedParameters(Engine):
         return self._broadcast_fp16 and dtype in (torch.float32, torch.float64)
 
     def build_view(self) -> ShardView:
-        whole = super().build_view()
-        for shard in whole:
+        shards = self.whole_shards()
+        for shard in shards:
             owner = self.owners[shard.weight.dtype].owner(shard.param)
             shard.spans = (Span(owner, 0, shard.shape.numel()),)
             if owner != self.ranks.rank:
@@ -44,7 +44,7 @@ class _OwnedParameters(Engine):
             elif self._rounds(shard.weight.dtype):
                 # FairScale would round the owner's copy too, and lose every update below fp16's resolution.
                 shard.master, shard.rounding = nn.Parameter(shard.weight.detach().clone()), torch.float16
-        return ShardView(whole, self.ranks, whole_gradients=self.whole_gradients, masters=whole.masters)
+        return ShardView(shards, self.ranks, self.casting, whole_gradients=self.whole_gradients)
 
     def on_unfreeze(self, shards: Sequence[Shard]) -> None:
         for owners in self.owners.values():

@@ -1,0 +1,223 @@
+"""The file is what one plain fp32 process would have saved, and anything resumes from it."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch import nn
+
+from stoke_lightning.callbacks import CheckpointExtras, EMALoss, StatusReport, WeightEMA
+from tests.support import scripts
+from tests.support.oracle import Recipe, snapshot, train
+from tests.support.ranks import rank
+from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer, tolerance
+
+RECIPE = Recipe("AdamW", batches=3, one_cycle=True)
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def all_callbacks():
+    extras = {"run": "a", "sizes": [1, 2.5, None, (True, {3})], "mask": torch.ones(2), "raw": b"\x00\xff"}
+    return [WeightEMA(0.9), EMALoss(ranks=[]), CheckpointExtras(extras), StatusReport(ranks=[])]
+
+
+def save_first_epoch(strategy, precision, folder, model=Model):
+    """Trains for two epochs. `epoch=0.ckpt` is written on the way, and `after.ckpt` when the module is plain again."""
+    checkpoint = ModelCheckpoint(folder, filename="{epoch}", save_top_k=-1)
+    trainer = make_trainer(
+        strategy, precision, RECIPE, callbacks=[*all_callbacks(), checkpoint], enable_checkpointing=True
+    )
+    module = model(RECIPE)
+    trainer.fit(module)
+    trainer.validate(module, verbose=False)
+    trainer.save_checkpoint(folder / "after.ckpt")
+    return snapshot(module.net)
+
+
+def resume(strategy, precision, path, model=Model):
+    module = model(RECIPE, seed=5)
+    make_trainer(strategy, precision, RECIPE, callbacks=all_callbacks()).fit(module, ckpt_path=path)
+    return snapshot(module.net)
+
+
+def net_state(checkpoint):
+    return {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items()}
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2", "stoke_apex_o3"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_file_is_a_plain_fp32_checkpoint(run, strategy, precision, tmp_path):
+    final = run(save_first_epoch, strategy, precision, tmp_path)[0]
+    during, after = (torch.load(tmp_path / name, weights_only=True) for name in ("epoch=1.ckpt", "after.ckpt"))
+    reference = train(RECIPE)
+    assert_identical(final, net_state(during), net_state(after))
+    assert_identical(during["optimizer_states"][0]["state"], after["optimizer_states"][0]["state"])
+    assert_matches(reference, [final], precision)
+
+    state, weights = during["optimizer_states"][0], during["state_dict"]
+    assert state["param_groups"] == reference.optimizer["param_groups"]
+    assert list(state["state"]) == sorted(reference.optimizer["state"])
+    for index, name in enumerate(during["stoke"]["optimizer_parameters"][0]):
+        found, expected = state["state"][index], reference.optimizer["state"][index]
+        assert (found["step"], found["exp_avg"].dtype, found["exp_avg"].shape) == (
+            6,
+            torch.float32,
+            weights[name].shape,
+        )
+        assert (found["exp_avg"] - expected["exp_avg"]).norm() < tolerance(precision) * expected["exp_avg"].norm()
+
+    assert weights["net.head.weight"].data_ptr() == weights["net.embedding.weight"].data_ptr()
+    assert all(value.untyped_storage().nbytes() == value.nbytes for value in weights.values())
+    assert set(during) - {"stoke"} == {
+        *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops"),
+        *("callbacks", "optimizer_states", "lr_schedulers"),
+    }
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+def test_a_resumed_run_ends_bit_for_bit_as_the_uninterrupted_one(run, strategy, precision, tmp_path):
+    whole = run(save_first_epoch, strategy, precision, tmp_path)
+    assert_identical(*whole, *run(resume, strategy, precision, tmp_path / "epoch=0.ckpt"))
+
+
+RING = [
+    (2, "stoke_oss_sddp", "stoke_apex_o2"),
+    (3, "stoke_oss", None),
+    (1, "stoke_single", None),
+    (2, "ddp", None),
+    (3, "stoke_oss_sddp", None),
+    (1, "auto", None),
+    (2, "stoke_ddp", "stoke_amp"),
+]
+
+
+@pytest.mark.parametrize(("writer", "reader"), list(zip(RING, RING[1:] + RING[:1], strict=True)), ids=str)
+def test_resuming_under_another_strategy_precision_and_world_size(ranks, writer, reader, tmp_path):
+    ranks(writer[0])(save_first_epoch, *writer[1:], tmp_path)
+    states = ranks(reader[0])(resume, *reader[1:], tmp_path / "epoch=0.ckpt")
+    assert_matches(train(RECIPE), states, writer[2] or reader[2])
+
+
+class Noisy(Model):
+    def __init__(self, recipe, seed=0):
+        super().__init__(recipe, seed)
+        self.net.hidden.append(nn.Dropout(0.3))
+        torch.manual_seed(seed + rank())
+
+    def configure_optimizers(self):
+        return self.recipe.make_optimizer(self.net)
+
+
+def test_each_rank_resumes_its_own_random_state(run, tmp_path):
+    whole = run(save_first_epoch, "stoke_oss_sddp", None, tmp_path, Noisy)
+    assert_identical(*whole, *run(resume, "stoke_oss_sddp", None, tmp_path / "epoch=0.ckpt", Noisy))
+
+
+class Reordered(Model):
+    def configure_optimizers(self):
+        configured = super().configure_optimizers()
+        for group in configured["optimizer"].param_groups:
+            group["params"].reverse()
+        return configured
+
+
+def test_moments_follow_parameter_names(run, tmp_path):
+    run(save_first_epoch, "stoke_single", None, tmp_path)
+    assert_matches(train(RECIPE), run(resume, "stoke_oss", None, tmp_path / "epoch=0.ckpt", Reordered))
+
+
+class TrainsLess(Model):
+    def configure_optimizers(self):
+        self.net.head.bias.requires_grad_(False)
+        return super().configure_optimizers()
+
+
+def test_other_parameter_groups_are_refused_by_name(tmp_path):
+    save_first_epoch("stoke_single", None, tmp_path)
+    with pytest.raises(ValueError, match=r"group 0 differs.*only there: \['net.head.bias'\]"):
+        resume("stoke_single", None, tmp_path / "epoch=0.ckpt", TrainsLess)
+
+
+def test_the_loss_scale_and_counts_carry_over_to_another_precision(tmp_path):
+    trainer = make_trainer("stoke_single", "stoke_amp", RECIPE, max_epochs=1)
+    trainer.scaler.growth_interval = 2
+    trainer.fit(Model(RECIPE))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    status = StatusReport(ranks=[])
+    trainer = make_trainer("stoke_single", "stoke_apex_o2", RECIPE, callbacks=[status])
+    trainer.fit(Model(replace(RECIPE, one_cycle=False)), ckpt_path=tmp_path / "a.ckpt")
+    assert trainer.scaler.state_dict() == [{"scale": 2048, "clean_steps": 4}]
+    assert (status.status["backward_steps"], status.status["optimizer_steps"]) == (6, 6)
+
+
+def load_into_a_running_fit(strategy, path):
+    def load(trainer, module):
+        trainer.strategy.load_model_state_dict(torch.load(path))
+
+    model = Model(RECIPE, seed=5)
+    make_trainer(strategy, "stoke_apex_o2", RECIPE, callbacks=[LambdaCallback(on_train_end=load)]).fit(model)
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+def test_loading_into_a_wrapped_module_refreshes_the_masters(run, strategy):
+    path = FIXTURES / "version1.ckpt"
+    assert_identical(net_state(torch.load(path)), *run(load_into_a_running_fit, strategy, path))
+
+
+def test_it_loads_safely_without_this_package(run, tmp_path):
+    run(save_first_epoch, "stoke_oss_sddp", "stoke_apex_o2", tmp_path)
+    program = """
+import sys
+sys.modules.update(stoke_lightning=None, lightning=None, fairscale=None)  # importing them now fails
+import torch
+section = torch.load("epoch=0.ckpt", weights_only=True)["stoke"]
+print(sorted(section), section["version"], len(section["random_states"]), section["extras"]["sizes"])
+"""
+    assert scripts.run(sys.executable, "-c", program, cwd=tmp_path).stdout.strip() == (
+        "['counts', 'ema_losses', 'extras', 'loss_scales', 'optimizer_parameters', 'random_states', 'version', "
+        "'weight_ema'] 1 2 [1, 2.5, None, (True, {3})]"
+    )
+    loaded = Model.load_from_checkpoint(tmp_path / "after.ckpt", recipe=RECIPE, seed=5)
+    assert_matches(train(RECIPE), [snapshot(loaded.net)], "stoke_apex_o2")
+
+
+def test_format_version_1_resumes_whole():
+    """`save_first_epoch("stoke_oss_sddp", "stoke_apex_o2", ...)` wrote it, on 2 ranks. It must never be rewritten."""
+    model, callbacks, seen = Model(RECIPE, seed=5), all_callbacks(), {}
+    weights, loss, extras, status = callbacks
+
+    def look(trainer, _):
+        seen.update(updates=weights.updates, loss=loss.values["loss"], scaler=trainer.scaler.state_dict())
+
+    trainer = make_trainer(
+        "stoke_single", "stoke_amp", RECIPE, callbacks=[*callbacks, LambdaCallback(on_train_start=look)]
+    )
+    trainer.fit(model, ckpt_path=FIXTURES / "version1.ckpt")
+    reference = train(RECIPE)
+    assert_matches(reference, [snapshot(model.net)], "stoke_apex_o2")
+    first, second, third = reference.losses[:3]
+    assert seen["loss"] == pytest.approx(0.81 * first + 0.09 * second + 0.1 * third, rel=1e-2)
+    assert (seen["updates"], seen["scaler"]) == (3, [{"scale": 1024, "clean_steps": 3}])
+    assert (extras.loaded["run"], status.status["optimizer_steps"]) == ("a", 6)
+
+
+def test_a_newer_format_is_refused_with_the_files_name(tmp_path):
+    checkpoint = torch.load(FIXTURES / "version1.ckpt")
+    checkpoint["stoke"]["version"] = 99
+    torch.save(checkpoint, tmp_path / "future.ckpt")
+    with pytest.raises(ValueError, match=r"future.ckpt has format version 99.*Upgrade"):
+        resume("stoke_single", None, tmp_path / "future.ckpt")
+
+
+def test_pickled_objects_load_only_when_the_user_opts_out(tmp_path):
+    torch.save(torch.load(FIXTURES / "version1.ckpt") | {"object": Recipe()}, tmp_path / "a.ckpt")
+    trainer = L.Trainer(strategy="stoke_single", accelerator="cpu", logger=False, enable_progress_bar=False)
+    with pytest.raises(Exception, match="Weights only load failed"):
+        trainer.validate(Model(), ckpt_path=tmp_path / "a.ckpt")
+    assert trainer.validate(Model(), ckpt_path=tmp_path / "a.ckpt", weights_only=False)

@@ -1,0 +1,74 @@
+"""Starting the ranks, from fresh processes."""
+
+import json
+import re
+import socket
+import sys
+
+import pytest
+import torch
+
+from tests.support import scripts
+from tests.support.oracle import Recipe, train
+from tests.support.ranks import free_port
+from tests.support.training import assert_matches, fit
+
+SCRIPT = scripts.ROOT / "tests/support/train_script.py"
+
+
+def launch(out, strategy, precision, settings, launcher=(), env=None):
+    """Checks the weights, and returns where the ranks listened."""
+    scripts.run(sys.executable, *launcher, SCRIPT, out, strategy, precision, json.dumps(settings), env=env)
+    assert_matches(train(Recipe()), [torch.load(out / "weights.pt")], precision)
+    listening = [address for rank in range(2) for address in torch.load(out / f"listening{rank}.pt")]
+    assert listening
+    assert {host for host, _ in listening} <= {"127.0.0.1", "127.0.0.2", "::1"}
+    return listening
+
+
+def test_plain_python_starts_the_ranks_on_loopback(tmp_path):
+    launch(tmp_path, "stoke_oss_sddp", "stoke_apex", {})
+
+
+def test_torchrun(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launch(tmp_path, "stoke_oss_sddp", "stoke_apex_o2", {}, [*torchrun, f"--master-port={free_port()}"])
+
+
+@pytest.mark.parametrize(("method", "strategy"), [("spawn", "stoke_oss_sddp"), ("fork", "stoke_oss")])
+def test_multiprocessing_starts_return_the_masters(tmp_path, method, strategy):
+    launch(tmp_path, strategy, "stoke_apex_o2", {"start_method": method})
+
+
+def test_address_and_port(tmp_path):
+    port = free_port()
+    settings = {"main_address": "127.0.0.2", "main_port": str(port), "process_group_backend": "Gloo"}
+    assert ("127.0.0.2", port) in launch(tmp_path, "stoke_ddp", "32-true", settings)
+
+
+def test_group_arguments_reach_torch():
+    settings = {"process_group_kwargs": {"device_id": torch.device("cpu")}}
+    with pytest.raises(ValueError, match="init_process_group device_id"):
+        fit("stoke_ddp", settings=settings)
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with pytest.raises(OSError, match=f"127.0.0.1:{port}.*main_port"):
+            fit("stoke_ddp", settings={"main_port": port})
+
+
+def test_init_method(tmp_path):
+    port = free_port()
+    settings = {"init_method": f"file://{tmp_path}/meeting"}
+    listening = launch(tmp_path, "stoke_ddp", "32-true", settings, env={"MASTER_PORT": str(port)})
+    assert port not in {number for _, number in listening}
+
+
+def test_timeout_ends_the_wait_for_a_stalled_rank(tmp_path):
+    settings = json.dumps({"timeout": 8, "start_method": "fork"})
+    done = scripts.run(
+        sys.executable, SCRIPT, tmp_path, "stoke_ddp", "32", settings, "stall", timeout=90, succeeds=False
+    )
+    assert re.search("Timed out|Application timeout", done.stderr)

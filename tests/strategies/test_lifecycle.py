@@ -1,0 +1,209 @@
+"""Between calls the module is plain: whole, fp32, and free of the engine."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
+from tests.support.ranks import rank, world_size
+from tests.support.training import (
+    DISTRIBUTED,
+    STRATEGIES,
+    Model,
+    assert_identical,
+    assert_matches,
+    fit,
+    make_trainer,
+    tolerance,
+)
+
+PRECISIONS = [None, "stoke_apex", "stoke_apex_o2"]
+
+
+def assert_plain(model):
+    assert model.dtype == torch.float32
+    assert model.net.head.weight is model.net.embedding.weight
+    for tensor in (*model.parameters(), *model.buffers()):
+        assert tensor.dtype == torch.float32
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    assert not any("forward" in vars(module) for module in model.modules())
+    for twin in (copy.deepcopy(model.net), pickle.loads(pickle.dumps(model.net))):
+        assert_identical(snapshot(model.net), snapshot(twin))
+    # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.
+    if rank() == 0:
+        loss_of(model.net, global_batches(1)[0]).backward()
+        assert all(param.grad is not None for param in model.parameters() if param.requires_grad)
+        model.zero_grad()
+
+
+def every_call(strategy, precision):
+    model, trainer = Model(), make_trainer(strategy, precision)
+    trainer.fit(model)
+    assert_plain(model)
+    fitted, results = snapshot(model.net), []
+    for call in (trainer.validate, trainer.test):
+        results += call(model, verbose=False)[0].values()
+        assert_plain(model)
+    predictions = trainer.predict(model)[0]
+    assert_plain(model)
+    assert_identical(fitted, snapshot(model.net))
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(model)
+    assert_plain(model)
+    return fitted, results, predictions, snapshot(model.net)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_fit_validate_test_predict_and_fit_again(run, strategy, precision):
+    fitted, losses, predictions, refitted = zip(*run(every_call, strategy, precision), strict=True)
+    net, batch = Net(), global_batches(1)[0]
+    assert_matches(train(Recipe(), net=net), fitted, precision)
+    assert losses[0] == pytest.approx([loss_of(net, batch).item()] * 2, rel=tolerance(precision))
+    for index, found in enumerate(predictions):
+        expected = net(*batch[:2])[index :: len(predictions)].detach()
+        assert (found - expected).norm() / expected.norm() < tolerance(precision)
+    assert_matches(train(Recipe(), net=net), refitted, precision)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ddp", *STRATEGIES])
+def test_frozen_weights_and_buffers_come_back_unrounded(run, strategy):
+    for state in run(fit, strategy, "stoke_apex_o2"):
+        for key in ("hidden.0.bias", "shift"):
+            assert torch.equal(state[key], Net().state_dict()[key])
+
+
+def evaluate_at_o3(strategy):
+    model = Model()
+    make_trainer(strategy, "stoke_apex_o3").validate(model, verbose=False)
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_evaluating_at_o3_does_not_round_the_weights(run, strategy):
+    assert_identical(snapshot(Net()), *run(evaluate_at_o3, strategy))
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("stoke_apex_o3", torch.float32), ("bf16-true", torch.bfloat16), ("16-true", torch.half), (64, torch.double)],
+)
+def test_only_true_precisions_change_the_type_for_good(run, precision, dtype):
+    for state in run(fit, "stoke_oss_sddp", precision):
+        assert {value.dtype for value in state.values()} == {dtype}
+
+
+def arrives_in_bf16(recipe):
+    return Model(recipe).to(torch.bfloat16)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_apex", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_model_that_arrives_in_bf16_gets_fp32_masters(run, strategy, precision):
+    recipe = Recipe("AdamW", {"lr": 2e-5})
+    reference = train(recipe, net=Net().bfloat16().float())
+    states = run(fit, strategy, precision, recipe, model=arrives_in_bf16)
+    assert_matches(reference, states, precision)
+    for key, value in states[0].items():
+        assert value.dtype == torch.float32
+        assert key in ("hidden.0.bias", "shift") or (value != reference.start[key]).all()
+
+
+def differs_by_rank(recipe):
+    return Model(recipe, seed=rank())
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", ["ddp", *DISTRIBUTED])
+def test_all_ranks_start_from_rank_zeros_weights(run, strategy, precision):
+    assert_matches(train(Recipe()), run(fit, strategy, precision, model=differs_by_rank), precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_ranks_end_with_the_same_batchnorm_statistics(run, strategy, precision):
+    recipe = Recipe(batchnorm=True, accumulate=2)
+    states = run(fit, strategy, precision, recipe, sync_batchnorm=False, limit_val_batches=0)
+    assert_identical(*states)
+
+
+class Fails(Model):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 3:
+            raise ZeroDivisionError
+
+
+def fail_then_fit(strategy):
+    model = Fails()
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(strategy, "stoke_apex_o2").fit(model)
+    assert_plain(model)
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_after_an_exception_the_module_is_plain_and_keeps_its_progress(run, strategy):
+    for state in run(fail_then_fit, strategy):
+        assert train(Recipe(batches=6, epochs=1), skip={3, 4, 5}).error(state) < tolerance("stoke_apex_o2")
+
+
+class ChannelsLast(Model):
+    def __init__(self, recipe=None):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Conv2d(5, 2, 3)).to(
+            memory_format=torch.channels_last
+        )
+
+    def training_step(self, images):
+        assert self.net[0].weight.is_contiguous(memory_format=torch.channels_last)
+        return self.net(images).square().mean()
+
+    def train_dataloader(self):
+        images = torch.randn(4, 6, 3, 7, 7, generator=torch.Generator().manual_seed(0))
+        return DataLoader(images[:, rank() :: world_size()], batch_size=None)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3, fused=True)
+
+
+@pytest.mark.parametrize("settings", [{}, {"reduce_buffer_size": 1000}, None])
+def test_sharding_keeps_a_channels_last_layout(run, settings):
+    model = ChannelsLast()
+    optimizer = model.configure_optimizers()
+    for images in [*model.train_dataloader()] * 2:
+        optimizer.zero_grad()
+        model.training_step(images).backward()
+        optimizer.step()
+    strategy = "stoke_oss" if settings is None else "stoke_oss_sddp"
+    for state in run(fit, strategy, model=ChannelsLast, settings=settings, limit_val_batches=0):
+        torch.testing.assert_close(state, snapshot(model.net))
+
+
+class Sparse(Model):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        untie_and_make_sparse(self.net)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
+
+
+def untie_and_make_sparse(net):
+    net.head.weight = nn.Parameter(net.head.weight.detach().clone())
+    net.embedding.sparse = True
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
+def test_sparse_gradients(precision):
+    model = Sparse(Recipe())
+    reference, optimizer = train(Recipe(epochs=0)), model.configure_optimizers()
+    for batch in global_batches(6) * 2:
+        optimizer.zero_grad()
+        loss_of(model.net, batch).backward()
+        optimizer.step()
+    reference.end = snapshot(model.net)
+    assert_matches(reference, [fit("stoke_single", precision, model=Sparse)], precision)

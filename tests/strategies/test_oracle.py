@@ -1,0 +1,102 @@
+"""Every strategy and precision ends with the weights of one plain process."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS
+from tests.support.oracle import Recipe, train
+from tests.support.training import SHARDED, STRATEGIES, assert_matches, fit
+
+ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
+# With no masters, the reference is a plain loop in that type.
+WEIGHT_TYPES = {
+    "stoke_apex_o3": torch.float16,
+    "16-true": torch.float16,
+    "bf16-true": torch.bfloat16,
+    "64-true": torch.float64,
+}
+# Adam and an active clip both hide a wrong gradient scale, so one recipe has neither. 7 batches leave a short window.
+RECIPES = {
+    "sgd": Recipe(),
+    "sgd-accumulate-clip": Recipe(batches=7, accumulate=2, clip=0.5),
+    "adamw-one-cycle": Recipe("AdamW", batches=8, accumulate=2, one_cycle=True),
+    "adamw-clip": Recipe("AdamW", clip=0.5),
+}
+
+
+def check(group, strategy, precision, recipe, **arguments):
+    dtype = WEIGHT_TYPES.get(precision, torch.float32)
+    states = group(fit, strategy, precision, recipe, **arguments)
+    reference = train(recipe, dtype, parts=group.size if dtype.itemsize == 2 else 1)
+    assert_matches(reference, states, precision)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("precision", ALL_PRECISIONS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_pair(ranks, strategy, precision, recipe):
+    check(ranks(1 if strategy == "stoke_single" else 2), strategy, precision, RECIPES[recipe])
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "adamw-clip"])
+@pytest.mark.parametrize("precision", ALL_PRECISIONS)
+@pytest.mark.parametrize("strategy", SHARDED)
+@pytest.mark.parametrize("size", [1, 3])
+def test_sharded_on_other_world_sizes(ranks, size, strategy, precision, recipe):
+    # With bf16 weights, the order in which three gradients are added moves the result by about the tolerance, between
+    # two plain loops too. Three equal ones have the same sum in any order.
+    equal_parts = size == 3 and precision == "bf16-true"
+    check(ranks(size), strategy, precision, replace(RECIPES[recipe], equal_parts=equal_parts))
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "sgd-accumulate-clip", "adamw-one-cycle"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("strategy", "size"), [("auto", 1), ("ddp", 2)])
+def test_our_precisions_under_lightnings_strategies(ranks, strategy, size, precision, recipe):
+    check(ranks(size), strategy, precision, RECIPES[recipe])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_adamw_with_its_default_eps(ranks, run, strategy):
+    recipe = Recipe("AdamW", {"eps": 1e-8}, clip=0.5)
+    assert_matches(train(recipe), run(fit, strategy, None, recipe))
+    # On one rank the rounding is that of a plain autocast loop, so fp32's tolerance applies.
+    assert_matches(train(recipe, autocast=torch.bfloat16), ranks(1)(fit, strategy, "stoke_bf16", recipe))
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize(("clip_by", "clip"), [("value", 0.02), (1.0, 3.0), (3.0, 0.2), (math.inf, 0.05)])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_clipping_by_value_and_by_any_norm(run, strategy, clip_by, clip, precision):
+    recipe = Recipe(clip=clip, clip_by=clip_by)
+    assert train(recipe).error(train(Recipe()).end) > 0.3, "the clip must be active"
+    assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_synchronised_batchnorm(run, strategy, precision):
+    recipe = Recipe(batchnorm=True, batches=8, accumulate=2)
+    assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("optimizer", ["Adagrad", "Adafactor", "RMSprop"])
+@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+def test_other_optimizers(run, strategy, optimizer, precision):
+    options = {"Adagrad": {"initial_accumulator_value": 0.1, "lr": 0.1}, "RMSprop": {"eps": 0.01, "lr": 0.005}}
+    recipe = Recipe(optimizer, options.get(optimizer, {}))
+    assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
+
+
+@pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_fused_adamw_with_clipping_matches_unfused(run, strategy, precision):
+    unfused = Recipe("AdamW", clip=1.0)
+    states = run(fit, strategy, precision, replace(unfused, options={"fused": True}))
+    reference = train(unfused)
+    assert_matches(reference, states, precision)
+    assert replace(reference, end=run(fit, strategy, precision, unfused)[0]).error(states[0]) < 1e-2

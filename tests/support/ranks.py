@@ -1,0 +1,95 @@
+"""Real rank processes that stay alive between tests, since starting them takes longer than most cases."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+
+TIMEOUT = 90
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class RankGroup:
+    def __init__(self, size, accelerator="cpu"):
+        self.size, self.accelerator = size, accelerator
+        self.processes, self.pipes = [], []
+
+    def __call__(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return the results in rank order."""
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        try:
+            while len(results) < self.size:
+                waiting = [pipe for pipe in self.pipes if pipe not in results]
+                ready = wait(waiting, max(deadline - time.monotonic(), 0))
+                if not ready:
+                    pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in waiting]} gave no answer in {TIMEOUT} s")
+                for pipe in ready:
+                    succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
+                    if not succeeded:
+                        pytest.fail(f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}", pytrace=False)
+        except BaseException:
+            self.close()  # the others may be in the middle of a collective
+            raise
+        return [results[pipe] for pipe in self.pipes]
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(rank, self.size, self.accelerator, port, theirs), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+
+def _serve(rank, size, accelerator, port, pipe):
+    os.environ.update(LOCAL_RANK=str(rank), TEST_RANKS=str(size), MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    import lightning as L
+    import torch
+
+    from stoke_lightning import StokeDDPStrategy
+
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    strategy = StokeDDPStrategy(timeout=TIMEOUT)
+    L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
+    while True:
+        function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        try:
+            answer = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            answer = pickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(answer)
+
+
+def rank():
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def world_size():
+    return int(os.environ.get("TEST_RANKS", 1))

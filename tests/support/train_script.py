@@ -1,0 +1,30 @@
+"""A user's `train.py`: `train_script.py OUT STRATEGY PRECISION SETTINGS_AS_JSON [stall]`."""
+
+import json
+import os
+import sys
+import time
+
+import psutil
+import torch
+
+from tests.support.oracle import snapshot
+from tests.support.training import Model, make_trainer
+
+
+class Reports(Model):
+    def on_train_start(self):
+        sockets = psutil.Process().net_connections("tcp")
+        listening = [tuple(socket.laddr) for socket in sockets if socket.status == psutil.CONN_LISTEN]
+        torch.save(listening, f"{sys.argv[1]}/listening{self.global_rank}.pt")
+        if "stall" in sys.argv and self.global_rank == 1:
+            time.sleep(120)
+
+
+if __name__ == "__main__":
+    os.environ["TEST_RANKS"] = "2"
+    out, strategy, precision, settings = sys.argv[1:5]
+    model, trainer = Reports(), make_trainer(strategy, precision, settings=json.loads(settings))
+    trainer.fit(model)
+    if trainer.is_global_zero:
+        torch.save(snapshot(model.net), f"{out}/weights.pt")

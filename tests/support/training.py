@@ -1,0 +1,111 @@
+"""The oracle's model as an ordinary LightningModule, and Trainers for it."""
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+import stoke_lightning as stoke
+from tests.support.oracle import FP32, HALF, Net, Recipe, global_batches, loss_of, snapshot
+from tests.support.ranks import rank, world_size
+
+CLASSES = {
+    "stoke_single": stoke.StokeSingleStrategy,
+    "stoke_ddp": stoke.StokeDDPStrategy,
+    "stoke_oss": stoke.StokeOSSStrategy,
+    "stoke_oss_sddp": stoke.StokeOSSSDDPStrategy,
+}
+STRATEGIES = list(CLASSES)
+DISTRIBUTED = STRATEGIES[1:]
+SHARDED = STRATEGIES[2:]
+
+
+def tolerance(precision):
+    return FP32 if precision in (None, "32-true", "64-true", "stoke_apex_o0") else HALF
+
+
+def my_batches(count, equal_parts=False):
+    """This rank's rows of each global batch."""
+    batches = [[column[rank() :: world_size()] for column in batch] for batch in global_batches(count, equal_parts)]
+    return DataLoader(batches, batch_size=None)
+
+
+class Model(L.LightningModule):
+    def __init__(self, recipe=None, seed=0):
+        super().__init__()
+        self.recipe = recipe or Recipe()
+        self.net = Net(self.recipe.batchnorm, seed)
+
+    def training_step(self, batch):
+        return loss_of(self.net, batch)
+
+    def validation_step(self, batch):
+        self.log("val_loss", loss_of(self.net, batch), sync_dist=True)
+
+    def test_step(self, batch):
+        self.log("test_loss", loss_of(self.net, batch), sync_dist=True)
+
+    def predict_step(self, batch):
+        return self.net(*batch[:2])
+
+    def train_dataloader(self):
+        return my_batches(self.recipe.batches, self.recipe.equal_parts)
+
+    def val_dataloader(self):
+        return my_batches(1)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+    def configure_optimizers(self):
+        optimizer = self.recipe.make_optimizer(self.net)
+        if not self.recipe.one_cycle:
+            return optimizer
+        scheduler = self.recipe.make_scheduler(optimizer, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def make_trainer(strategy, precision=None, recipe=None, settings=None, settle=True, **arguments):
+    recipe = recipe or Recipe()
+    settings = dict(settings or {})
+    if recipe.clip_by not in (2.0, "value"):
+        settings["clip_norm_type"] = recipe.clip_by
+    defaults = {
+        "accelerator": "cpu",
+        "devices": world_size(),
+        "max_epochs": recipe.epochs,
+        "accumulate_grad_batches": recipe.accumulate,
+        "gradient_clip_val": recipe.clip,
+        "gradient_clip_algorithm": "value" if recipe.clip_by == "value" else None,
+        "sync_batchnorm": recipe.batchnorm and world_size() > 1,
+        "use_distributed_sampler": False,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = L.Trainer(
+        strategy=CLASSES[strategy](**settings) if settings else strategy,
+        precision=precision,
+        **{**defaults, **arguments},
+    )
+    # A scale of 65536 overflows at first, and rightly skips steps that the oracle takes.
+    if settle and isinstance(precision, str) and getattr(trainer.scaler, "dynamic", False):
+        trainer.scaler.init_scale = 1024.0
+    return trainer
+
+
+def fit(strategy, precision=None, recipe=None, model=Model, **arguments):
+    """The weights after a fit."""
+    module = model(recipe)
+    make_trainer(strategy, precision, recipe, **arguments).fit(module)
+    return snapshot(module.net)
+
+
+def assert_identical(*states):
+    for state in states[1:]:
+        torch.testing.assert_close(state, states[0], rtol=0, atol=0)
+
+
+def assert_matches(reference, states, precision=None):
+    """Every rank has the same weights, and they are the reference's."""
+    assert_identical(*states)
+    assert reference.error(states[0]) < tolerance(precision)

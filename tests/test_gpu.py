@@ -1,0 +1,69 @@
+"""The CUDA path, on one GPU: NCCL with one rank, and gloo with two ranks that share the card."""
+
+import lightning as L
+import pytest
+import torch
+
+from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
+from stoke_lightning.registry import PRECISIONS
+from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks
+from tests.support.oracle import Recipe, snapshot, train
+from tests.support.ranks import RankGroup, world_size
+from tests.support.training import CLASSES, DISTRIBUTED, STRATEGIES, Model, assert_matches, make_trainer
+
+pytestmark = pytest.mark.gpu
+
+
+class OneCard(L.pytorch.accelerators.CUDAAccelerator):
+    """Lightning refuses to list a device twice."""
+
+    @staticmethod
+    def parse_devices(devices):
+        return [0] * devices
+
+
+@pytest.fixture(scope="module")
+def nccl():
+    group = RankGroup(1, accelerator="cuda")
+    yield group
+    group.close()
+
+
+def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None):
+    model = Model(recipe)
+    trainer = make_trainer(strategy, precision, recipe, accelerator=OneCard(), callbacks=list(callbacks))
+    assert isinstance(trainer.strategy, CLASSES[strategy]) and trainer.world_size == world_size()
+    trainer.fit(model, ckpt_path=path)
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("recipe", [Recipe(), Recipe("AdamW", {"fused": True}, batches=8, accumulate=2, clip=0.5)])
+@pytest.mark.parametrize("precision", [None, *PRECISIONS])
+@pytest.mark.parametrize(("size", "strategy"), [*((1, s) for s in STRATEGIES), *((2, s) for s in DISTRIBUTED)])
+def test_every_pair(nccl, ranks, size, strategy, precision, recipe):
+    states = (nccl if size == 1 else ranks(2))(fit_on_gpu, strategy, precision, recipe)
+    assert_matches(train(recipe, torch.half if precision == "stoke_apex_o3" else torch.float32), states, precision)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_checkpoint_from_cpu_ranks_resumes(nccl, strategy):
+    states = nccl(fit_on_gpu, strategy, "stoke_apex_o2", RECIPE, all_callbacks(), FIXTURES / "version1.ckpt")
+    assert_matches(train(RECIPE), states, "stoke_apex_o2")
+
+
+class ForbidsSyncs(L.Callback):
+    """From the start of a batch until the other callbacks have seen its end, once the first batches are over."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        torch.cuda.set_sync_debug_mode("error" if index > 2 else "default")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_step_with_fused_adamw_never_waits_for_the_device(nccl, strategy, precision):
+    recipe, callbacks = Recipe("AdamW", {"fused": True}, clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[])]
+    states = nccl(fit_on_gpu, strategy, precision, recipe, [*callbacks, ForbidsSyncs()])
+    assert_matches(train(recipe), states, precision)
