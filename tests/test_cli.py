@@ -76,7 +76,7 @@ def test_class_paths_as_people_save_them(parse, save, tmp_path):
     trainer = parse("--config", tmp_path / "config.yaml")
     strategy, precision = trainer.strategy, trainer.precision_plugin
     assert (type(strategy), strategy.reduce_buffer_size) == (stoke.StokeOSSSDDPStrategy, 4096)
-    assert (strategy.clip_norm_type, strategy.group_settings.timeout.seconds) == (math.inf, 120)
+    assert (strategy.step_options.clip_norm_type, strategy.group_settings.timeout.seconds) == (math.inf, 120)
     assert (precision.name, trainer.scaler.get_scale(), precision.casting.keep_batchnorm) == (
         "stoke_apex_o2",
         1000,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked
-from stoke_lightning.callbacks._shared import Printer
+from stoke_lightning.callbacks._shared import Printer, step_of
 from stoke_lightning.precision.base import StokePrecision
 
 
@@ -85,4 +85,5 @@ def _clipping(trainer: Trainer) -> str | None:
         return None
     if trainer.gradient_clip_algorithm == "value":
         return f"value at {trainer.gradient_clip_val:g}"
-    return f"{getattr(trainer.strategy, 'clip_norm_type', 2.0):g}-norm at {trainer.gradient_clip_val:g}"
+    step = step_of(trainer)
+    return f"{2 if step is None else step.options.clip_norm_type:g}-norm at {trainer.gradient_clip_val:g}"

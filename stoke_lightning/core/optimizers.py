@@ -18,16 +18,6 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def skips_on_device(optimizer: Optimizer) -> bool:
-    """Whether the optimizer reads the overflow flag in its kernel, so that the host need not wait for it.
-
-    Fused SGD could, but a skipped first step leaves its momentum uninitialised.
-    """
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
-        group["fused"] for group in optimizer.param_groups
-    )
-
-
 def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None:
     """Refuse an optimizer that would reach other weights here than in one plain process."""
     name = type(optimizer).__name__

@@ -1,6 +1,8 @@
 """The one optimizer step that every engine and precision takes."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +11,16 @@ from torch.optim import Optimizer
 
 from stoke_lightning.core import norms
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.optimizers import adopt_state, check_optimizer, needs_closure, skips_on_device
+from stoke_lightning.core.fusing import can_fuse, fused, is_fused
+from stoke_lightning.core.optimizers import adopt_state, check_optimizer, needs_closure
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, gradients
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    clip_norm_type: float = 2.0
+    fuse_optimizer: bool = False
 
 
 class OptimizerStep:
@@ -21,10 +30,13 @@ class OptimizerStep:
     *prepared* (reduced, unscaled, in the master's type). Clipping and stepping prepare it; backward makes it raw again.
     """
 
-    def __init__(self, engine: Engine, optimizers: Sequence[Optimizer], scaler: LossScaler | None) -> None:
+    def __init__(
+        self, engine: Engine, optimizers: Sequence[Optimizer], scaler: LossScaler | None, options: StepOptions
+    ) -> None:
         self.engine = engine
         self.view = engine.view
         self.scaler = scaler
+        self.options = options
         self.backward_count = 0
         self.step_count = 0
         # These two are 0-d tensors that may be on the device, where reading them makes the host wait.
@@ -84,16 +96,17 @@ class OptimizerStep:
                 loss = self.engine.ranks.all_reduce(loss.detach() / self.engine.ranks.size)
             return loss
 
-        if self._direct:
+        fuse = self.options.fuse_optimizer and can_fuse(optimizer, self.view)
+        if self._direct and not fuse:
             # With nothing to unscale or swap, the optimizer gets the closure and may call it as often as it likes.
             loss = optimizer.step(closure=evaluate, **kwargs)
         else:
             loss = evaluate()
             overflow = self._overflow.pop(optimizer, None)
             if overflow is None:
-                self._update(optimizer, kwargs)
+                self._update(optimizer, fuse, kwargs)
             else:
-                self._update_or_skip(optimizer, overflow, kwargs)
+                self._update_or_skip(optimizer, overflow, fuse, kwargs)
         self._prepared.pop(optimizer, None)
         self.step_count += 1
         return loss
@@ -121,8 +134,8 @@ class OptimizerStep:
             self._overflow[optimizer] = torch.maximum(overflow, self._overflow.get(optimizer, overflow))
         return shards
 
-    def clip_by_norm(self, optimizer: Optimizer, limit: float, order: float = 2.0) -> None:
-        norms.clip_by_norm(self.view, self.prepare(optimizer), limit, order)
+    def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
+        norms.clip_by_norm(self.view, self.prepare(optimizer), limit, self.options.clip_norm_type)
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
         norms.clip_by_value(self.prepare(optimizer), limit)
@@ -138,30 +151,30 @@ class OptimizerStep:
         parts = norms.grad_norm(self.view, raw, order) / self.scaler.scale, norms.grad_norm(self.view, prepared, order)
         return torch.linalg.vector_norm(torch.stack(parts), order)
 
-    def _update_or_skip(self, optimizer: Optimizer, overflow: Tensor, kwargs: dict[str, Any]) -> None:
+    def _update_or_skip(self, optimizer: Optimizer, overflow: Tensor, fuse: bool, kwargs: dict[str, Any]) -> None:
         assert self.scaler is not None
-        if skips_on_device(optimizer):
+        if fuse or is_fused(optimizer):  # the kernel reads the flag, so the host need not wait for it
             self.last_skipped = overflow.bool()
             vars(optimizer)["found_inf"] = overflow
             try:
-                self._update(optimizer, kwargs)
+                self._update(optimizer, fuse, kwargs)
             finally:
                 del vars(optimizer)["found_inf"]
         else:
             self.last_skipped = overflow.bool().cpu()
             if not self.last_skipped:
-                self._update(optimizer, kwargs)
+                self._update(optimizer, fuse, kwargs)
         self.skip_count = self.skip_count + self.last_skipped
         change = self.scaler.update(overflow, self.engine.ranks)
         # Another optimizer's gradients may be waiting for their step, at the old scale.
         norms.multiply(gradients(shard for shard in self.view if shard not in self._prepared_shards), change)
 
-    def _update(self, optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
+    def _update(self, optimizer: Optimizer, fuse: bool, kwargs: dict[str, Any]) -> None:
         shards = [shard for shard in self.prepare(optimizer) if shard.trains]
         self.view.read_weights(shards)
         self._stepping = True
         try:
-            with self.view.on_masters(optimizer):
+            with self.view.on_masters(optimizer), fused(optimizer) if fuse else nullcontext():
                 optimizer.step(**kwargs)
         finally:
             self._stepping = False

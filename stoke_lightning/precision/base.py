@@ -20,7 +20,7 @@ from stoke_lightning.core.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks, TorchRanks
 from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.step import OptimizerStep
+from stoke_lightning.core.step import OptimizerStep, StepOptions
 from stoke_lightning.precision.run import Run
 
 
@@ -46,7 +46,6 @@ class StokePrecision(Precision):
         self.run = Run()
         self._device_type = "cpu"
         self._arrived_half = False
-        self._clip_norm_type = 2.0
         self._loss_index = 0
         self._cleanup: ExitStack | None = None
 
@@ -77,10 +76,9 @@ class StokePrecision(Precision):
             _lightning.set_dtype(module, casting.weights)
         return cleanup
 
-    def start_training(self, trainer: Trainer, optimizers: Sequence[Optimizer], clip_norm_type: float = 2.0) -> None:
+    def start_training(self, trainer: Trainer, optimizers: Sequence[Optimizer], options: StepOptions) -> None:
         assert self.run.engine is not None and self._cleanup is not None
-        self._clip_norm_type = clip_norm_type
-        step = self.run.begin_training(optimizers, self.scaler)
+        step = self.run.begin_training(optimizers, self.scaler, options)
         self._cleanup.callback(step.close)
         if self.scaler is not None:
             _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
@@ -108,7 +106,7 @@ class StokePrecision(Precision):
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
         assert self.run.engine is not None and isinstance(self.run.engine.module, LightningModule)
         if self.run.fitting:
-            self.start_training(self.run.engine.module.trainer, optimizers)
+            self.start_training(self.run.engine.module.trainer, optimizers, StepOptions())
         return model, optimizers, lr_schedulers
 
     # Forward
@@ -163,7 +161,7 @@ class StokePrecision(Precision):
         return loss
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self.step.clip_by_norm(_plain(optimizer), clip_val, self._clip_norm_type)
+        self.step.clip_by_norm(_plain(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self.step.clip_by_value(_plain(optimizer), clip_val)

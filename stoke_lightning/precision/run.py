@@ -16,7 +16,7 @@ from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.step import OptimizerStep
+from stoke_lightning.core.step import OptimizerStep, StepOptions
 
 
 class Run:
@@ -28,10 +28,12 @@ class Run:
         self.step: OptimizerStep | None = None
         self._optimizers: Sequence[Optimizer] = ()
 
-    def begin_training(self, optimizers: Sequence[Optimizer], scaler: LossScaler | None) -> OptimizerStep:
+    def begin_training(
+        self, optimizers: Sequence[Optimizer], scaler: LossScaler | None, options: StepOptions
+    ) -> OptimizerStep:
         assert self.engine is not None
         counts = None if self.step is None else self.counts()
-        self.step = OptimizerStep(self.engine, optimizers, scaler)
+        self.step = OptimizerStep(self.engine, optimizers, scaler, options)
         self._optimizers = optimizers
         if counts is not None:  # a second fit goes on counting, as `Trainer.global_step` does
             self._set_counts(counts)

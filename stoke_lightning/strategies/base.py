@@ -19,9 +19,11 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
+from stoke_lightning._settings import flag, norm_order
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision, ranks_of
 
 
@@ -31,6 +33,10 @@ def require(package: str, strategy_name: str, install: str) -> None:
         raise ModuleNotFoundError(
             f"strategy={strategy_name!r} needs {package}. Install it with: {install}", name=package
         )
+
+
+def parse_step_options(clip_norm_type: Any, fuse_optimizer: Any) -> StepOptions:
+    return StepOptions(norm_order("clip_norm_type", clip_norm_type), flag("fuse_optimizer", fuse_optimizer))
 
 
 def holds_whole_module(strategy: Strategy) -> bool:
@@ -44,7 +50,7 @@ class StokeStrategy(Strategy):
 
     strategy_name: str
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
-    clip_norm_type = 2.0
+    step_options: StepOptions
     _layer_cleanup: ExitStack | None = None
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
@@ -87,7 +93,7 @@ class StokeStrategy(Strategy):
         self.setup_optimizers(trainer)
         _lightning.optimizers_to_device(self.optimizers, self.root_device)
         precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
-        precision.start_training(trainer, self.optimizers, self.clip_norm_type)
+        precision.start_training(trainer, self.optimizers, self.step_options)
         self.model = self.engine.model
 
     def teardown(self) -> None:

@@ -12,10 +12,10 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
 
 from stoke_lightning import _lightning
-from stoke_lightning._settings import checked, choice, flag, norm_order
+from stoke_lightning._settings import checked, choice, flag
 from stoke_lightning.core import batchnorm
 from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
 
 
@@ -24,6 +24,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     Args:
         clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
+        fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
         find_unused_parameters: Allow backward passes that miss some parameters. By default on for manual optimization.
         broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation.
         no_sync: Reduce gradients once in an accumulation window, not after each batch.
@@ -41,6 +42,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         self,
         *,
         clip_norm_type: float = 2.0,
+        fuse_optimizer: bool = True,
         find_unused_parameters: bool | None = None,
         broadcast_buffers: bool = True,
         no_sync: bool = True,
@@ -57,7 +59,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         )
         method: Any = choice("start_method", start_method, ["popen", *torch.multiprocessing.get_all_start_methods()])
         super().__init__(start_method=method)
-        self.clip_norm_type = norm_order("clip_norm_type", clip_norm_type)
+        self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
         self.find_unused_parameters = (
             None if find_unused_parameters is None else flag("find_unused_parameters", find_unused_parameters)
         )

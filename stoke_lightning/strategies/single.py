@@ -3,8 +3,8 @@
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from stoke_lightning._settings import checked, norm_order
-from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning._settings import checked
+from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
 
 
 class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
@@ -12,14 +12,15 @@ class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
 
     Args:
         clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
+        fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
     """
 
     strategy_name = "stoke_single"
 
     @checked
-    def __init__(self, *, clip_norm_type: float = 2.0) -> None:
+    def __init__(self, *, clip_norm_type: float = 2.0, fuse_optimizer: bool = True) -> None:
         super().__init__()
-        self.clip_norm_type = norm_order("clip_norm_type", clip_norm_type)
+        self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
         # The Trainer fills these in, for any strategy that has them.
         self.parallel_devices: list[torch.device] = []
         self.num_nodes = 1

@@ -90,7 +90,10 @@ def fit_with_overflow(strategy, precision, recipe):
     return model.history, snapshot(model.net), status.status
 
 
-@pytest.mark.parametrize("recipe", [Recipe(one_cycle=True), Recipe("AdamW", {"fused": True}, one_cycle=True, clip=1)])
+@pytest.mark.parametrize(
+    "recipe",
+    [Recipe(one_cycle=True), *(Recipe("AdamW", {"fused": fused}, one_cycle=True, clip=1) for fused in (None, True))],
+)
 @pytest.mark.parametrize("precision", ["stoke_amp", "stoke_apex", "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
 def test_overflow_on_one_rank_skips_the_step_on_all(run, strategy, precision, recipe):

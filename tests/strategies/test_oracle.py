@@ -95,7 +95,7 @@ def test_other_optimizers(run, strategy, optimizer, precision):
 @pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp", "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_fused_adamw_with_clipping_matches_unfused(run, strategy, precision):
-    unfused = Recipe("AdamW", clip=1.0)
+    unfused = Recipe("AdamW", {"fused": False}, clip=1.0)
     states = run(fit, strategy, precision, replace(unfused, options={"fused": True}))
     reference = train(unfused)
     assert_matches(reference, states, precision)
