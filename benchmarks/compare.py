@@ -5,6 +5,7 @@ Memory comes from fresh processes for each strategy, since a process's peak neve
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -52,6 +53,7 @@ class Meter(L.Callback):
 
 
 def train(args, workload, strategy, steps):
+    gc.collect()  # the last Trainer and its module refer to each other
     torch.manual_seed(0)
     model, meter = Blocks(WORKLOADS[workload]), Meter()
     trainer = L.Trainer(
@@ -75,7 +77,7 @@ def train(args, workload, strategy, steps):
 def measure_times(args, workload):
     """For each strategy, the median step of each round, in milliseconds."""
     rounds = {strategy: [] for strategy in args.strategies}
-    for number in range(args.rounds):
+    for number in range(WORKLOADS[workload].rounds):
         first = number % len(args.strategies)
         for strategy in args.strategies[first:] + args.strategies[:first]:
             marks = train(args, workload, strategy, WORKLOADS[workload].steps).marks
@@ -121,13 +123,13 @@ def compare(args, workload):
             "strategy": strategy,
             "step_ms": statistics.median(rounds[strategy]),
             "ratio": statistics.median(ratios),
-            "ratio_range": [min(ratios), max(ratios)],
+            "ratio_quartiles": statistics.quantiles(ratios, n=4)[::2],
             "ranks": on_fresh_ranks(measure_memory, args, workload, strategy),
         }
 
 
 def table_row(result):
-    low, high = result["ratio_range"]
+    low, high = result["ratio_quartiles"]
     memory = [
         " / ".join(f"{rank[key]:.{0 if rank[key] >= 10 else 2}f}" for rank in result["ranks"])
         for key in ("peak_mib", "gradients_mib", "optimizer_mib")
@@ -145,17 +147,16 @@ def main():
     parser.add_argument("--precision", default="32-true")
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     args = parser.parse_args()
     args.strategies = list(dict.fromkeys([BASELINE, *args.strategies]))
 
     setup = (
-        f"{args.ranks} {args.accelerator} ranks, one thread each, {args.precision}, {args.rounds} rounds; "
+        f"{args.ranks} {args.accelerator} ranks, one thread each, {args.precision}; "
         f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, Lightning {L.__version__}"
     )
     print(setup, end="\n\n")
-    print("| Workload | Strategy | Step, ms | Ratio to ddp (range) | Peak, MiB | Gradients, MiB | Optimizer, MiB |")
+    print("| Workload | Strategy | Step, ms | Ratio to ddp (quartiles) | Peak, MiB | Gradients, MiB | Optimizer, MiB |")
     print("|---" * 7 + "|", flush=True)
     results = []
     for workload in args.workloads:

@@ -12,12 +12,13 @@ class Workload(NamedTuple):
     blocks: int
     rows: int  # on each rank
     steps: int  # timed, in each round
+    rounds: int
 
 
 WORKLOADS = {
-    "tiny": Workload(width=32, blocks=2, rows=8, steps=150),
-    "mid": Workload(width=512, blocks=4, rows=128, steps=15),
-    "large": Workload(width=1024, blocks=12, rows=8, steps=4),
+    "tiny": Workload(width=32, blocks=2, rows=8, steps=60, rounds=60),
+    "mid": Workload(width=512, blocks=4, rows=128, steps=10, rounds=12),
+    "large": Workload(width=1024, blocks=12, rows=8, steps=3, rounds=8),
 }
 
 

@@ -65,7 +65,9 @@ class OrderedSDDP(ShardedDataParallel):
     def remove_hooks(self) -> None:
         while self._grad_hooks:
             self._grad_hooks.pop().remove()
-        self._grad_accs.clear()
+        # These refer back to the wrapper, and would keep its buffers alive until the garbage collector runs.
+        for held in (self._grad_accs, self._manual_reduce, self._senders):
+            held.clear()
 
     def run_backward(self, run: Callable[[], None]) -> None:
         taking_part = {param for param in self._order if param.requires_grad}
