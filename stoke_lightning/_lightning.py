@@ -1,6 +1,8 @@
 """The one file that touches Lightning's private API."""
 
 import inspect
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -14,7 +16,8 @@ from lightning.fabric.utilities.distributed import _destroy_dist_connection as d
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, Precision
-from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch.optim import Optimizer
 
@@ -93,6 +96,43 @@ def overriding(instance: object, **attributes: Any) -> Iterator[None]:
             vars(instance).pop(name, None)
             if value is not _MISSING:
                 vars(instance)[name] = value
+
+
+class _ReturningLauncher(_MultiProcessingLauncher):
+    """Brings the attributes that a callback lists in `worker_results` from rank 0 back to the parent process."""
+
+    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
+        results = {}
+        for key, callback in _returning_callbacks(trainer).items():
+            links = [name for name, value in vars(callback).items() if value is trainer.lightning_module]
+            results[key] = {name: getattr(callback, name) for name in callback.worker_results}, links
+        # Through a file, like the weights: the parent empties the queue only after the worker has ended.
+        with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
+            torch.save(results, file)
+        return {**super().get_extra_results(trainer), "worker_results": file.name}
+
+    def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
+        super().update_main_process_results(trainer, extra)
+        results = torch.load(extra["worker_results"], map_location="cpu", weights_only=True)
+        os.remove(extra["worker_results"])
+        for key, callback in _returning_callbacks(trainer).items():
+            values, links = results.get(key, ({}, []))
+            vars(callback).update(values, **dict.fromkeys(links, trainer.lightning_module))
+
+
+def _returning_callbacks(trainer: Trainer) -> dict[tuple[str, int], Any]:
+    """By class and position within it, since `configure_callbacks` adds callbacks in the worker alone."""
+    found: dict[tuple[str, int], Any] = {}
+    for callback in vars(trainer)["callbacks"]:
+        if hasattr(callback, "worker_results"):
+            name = type(callback).__qualname__
+            found[name, sum(other == name for other, _ in found)] = callback
+    return found
+
+
+def return_worker_results(strategy: DDPStrategy) -> None:
+    if isinstance(strategy.launcher, _MultiProcessingLauncher):
+        strategy._launcher = _ReturningLauncher(strategy, strategy.launcher._start_method)
 
 
 def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitStack) -> None:

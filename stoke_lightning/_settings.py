@@ -3,9 +3,11 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
+
+from lightning.pytorch import Callback
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -38,10 +40,10 @@ def checked(init: F) -> F:
         known = _settings_of(type(self))
         for name in kwargs:
             if name not in known:
-                hint = f" It is not needed: {_RETIRED[name]}." if name in _RETIRED else suggest(name, known)
-                raise TypeError(
-                    f"{type(self).__name__} has no setting {name!r}.{hint} Its settings are: {', '.join(known)}."
-                )
+                retired = name in _RETIRED and not isinstance(self, Callback)
+                hint = f" It is not needed: {_RETIRED[name]}." if retired else suggest(name, known)
+                listing = f"Its settings are: {', '.join(known)}." if known else "It has no settings."
+                raise TypeError(f"{type(self).__name__} has no setting {name!r}.{hint} {listing}")
         init(self, *args, **kwargs)
 
     vars(wrapper)["checked"] = True
@@ -68,6 +70,10 @@ def flag(name: str, value: Any) -> bool:
     raise ValueError(f"{name}={value!r} is not valid: pass True or False.")
 
 
+def optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
 def number(name: str, value: Any, wanted: str, valid: Callable[[float], bool]) -> float:
     try:
         parsed = math.nan if isinstance(value, bool) else float(value)
@@ -89,6 +95,31 @@ def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 def norm_order(name: str, value: Any) -> float:
     return number(name, value, "a number above 0, or inf", lambda x: x > 0)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name}={value!r} is not valid: pass a string.")
+    return value
+
+
+def strings(name: str, value: Any) -> list[str]:
+    values = list(value) if isinstance(value, (list, tuple, set)) else [value]
+    if not all(isinstance(item, str) for item in values):
+        raise ValueError(f"{name}={value!r} is not valid: pass a string or a list of strings.")
+    return values
+
+
+def passed_on(name: str, value: Any, target: Callable[..., Any], reserved: Mapping[str, str]) -> dict[str, Any]:
+    """Keyword arguments for `target`, less the reserved ones, each of which comes with its reason."""
+    if not isinstance(value, (Mapping, type(None))):
+        raise ValueError(f"{name}={value!r} is not valid: pass a dict.")
+    free = [key for key in inspect.signature(target).parameters if key not in reserved]
+    for key in value or {}:
+        if key not in free:
+            hint = f": {reserved[key]}." if key in reserved else f".{suggest(str(key), free)}"
+            raise ValueError(f"{name} cannot hold {key!r}{hint} It takes: {', '.join(free)}.")
+    return dict(value or {})
 
 
 def choice(name: str, value: Any, options: Iterable[str]) -> str:

@@ -76,7 +76,10 @@ def _resolve(arguments: dict[str, Any]) -> None:
     precision = _precision(flag, isinstance(strategy, StokeStrategy))
     if precision is not None:
         if given is not None:
-            raise ValueError(f"Both precision={flag!r} and the plugin {type(given).__name__} were given. Pass one.")
+            raise ValueError(
+                f"Both precision={flag!r} and the plugin {type(given).__name__} were given, the latter in `plugins` or "
+                "by a strategy object that another Trainer used. Pass one."
+            )
         arguments.update(precision=None, plugins=[*plugins, precision])
 
 
@@ -104,8 +107,8 @@ def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: typ
     """The object for a name of ours or of an entry point. None if it is Lightning's business."""
     name = given.strip().lower()
     # LightningCLI hands over `--trainer.strategy=stoke_lightning.StokeDDPStrategy` as a string.
-    by_path = {f"stoke_lightning.{cls.__name__}".lower(): cls for cls in own.values() if isinstance(cls, type)}
-    if factory := own.get(name, by_path.get(name)):
+    by_class = {cls.__name__.lower(): cls for cls in own.values() if isinstance(cls, type)}
+    if factory := own.get(name, by_class.get(name.removeprefix("stoke_lightning."))):
         return factory()
     points = entry_points(group=_ENTRY_POINT_GROUPS[kind])
     matches = [point for point in points if point.name.lower() == name]

@@ -20,7 +20,7 @@ trainer:
     init_args:
       reduce_buffer_size: "4096"
       timeout: 120
-      clip_norm_type: .inf
+      clip_norm_type: inf
   precision: null
   plugins:
     - class_path: stoke_lightning.StokeApexPrecision
@@ -111,3 +111,15 @@ def test_a_printed_config_gives_the_same_run_in_a_fresh_process(overrides, tmp_p
     assert_identical(first["state_dict"], second["state_dict"])
     assert_identical(first["stoke"]["weight_ema"], second["stoke"]["weight_ema"])
     assert second["stoke"]["extras"] == {"dataset": "digits"}
+
+
+def test_class_paths_need_no_import(tmp_path):
+    (tmp_path / "config.yaml").write_text(CLASS_PATHS)
+    program = """
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+trainer = LightningCLI(BoringModel, run=False).trainer
+print(trainer.strategy.strategy_name, trainer.precision_plugin.name)
+"""
+    done = scripts.run(sys.executable, "-c", program, "--config=config.yaml", "--trainer.accelerator=cpu", cwd=tmp_path)
+    assert done.stdout.split() == ["stoke_oss_sddp", "stoke_apex_o2"]

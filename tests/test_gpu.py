@@ -6,7 +6,8 @@ import torch
 
 from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
 from stoke_lightning.registry import PRECISIONS
-from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks
+from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, net_state
+from tests.core.test_step import Unfreezes, unfreeze
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, world_size
 from tests.support.training import CLASSES, DISTRIBUTED, STRATEGIES, Model, assert_matches, make_trainer
@@ -63,7 +64,27 @@ class ForbidsSyncs(L.Callback):
 
 @pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_amp", "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_step_with_fused_adamw_never_waits_for_the_device(nccl, strategy, precision):
-    recipe, callbacks = Recipe("AdamW", {"fused": True}, clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[])]
+def test_a_step_with_adamw_never_waits_for_the_device(nccl, strategy, precision):
+    recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[])]
     states = nccl(fit_on_gpu, strategy, precision, recipe, [*callbacks, ForbidsSyncs()])
     assert_matches(train(recipe), states, precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_synchronised_batchnorm(ranks, strategy, precision):
+    recipe = Recipe(batchnorm=True)
+    assert_matches(train(recipe), ranks(2)(fit_on_gpu, strategy, precision, recipe), precision)
+
+
+def unfreeze_and_save(strategy, path):
+    trainer = make_trainer(strategy, "stoke_apex_o2", accelerator=OneCard(), callbacks=all_callbacks())
+    trainer.fit(Unfreezes())
+    trainer.save_checkpoint(path)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_unfreezing_and_saving(nccl, strategy, tmp_path):
+    nccl(unfreeze_and_save, strategy, tmp_path / "a.ckpt")
+    saved = net_state(torch.load(tmp_path / "a.ckpt", map_location="cpu"))
+    assert_matches(train(Recipe(), before_batch=unfreeze), [saved], "stoke_apex_o2")

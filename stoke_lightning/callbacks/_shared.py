@@ -4,10 +4,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
 from stoke_lightning._settings import integer
+from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.step import OptimizerStep
@@ -34,6 +35,14 @@ def engine_of(trainer: Trainer, asker: object) -> Engine:
 def step_of(trainer: Trainer) -> OptimizerStep | None:
     precision = trainer.precision_plugin
     return precision.run.step if isinstance(precision, StokePrecision) else None
+
+
+class SavesToSection(Callback):
+    """Keeps its state in the checkpoint's `stoke` entry."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only a pointer, so that Lightning refuses two such callbacks, and warns of a resume without this one."""
+        return {"saved_in": KEY}
 
 
 class Printer:

@@ -4,21 +4,24 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from stoke_lightning._settings import checked
+from stoke_lightning.callbacks._shared import SavesToSection
 from stoke_lightning.checkpoint.section import find_unsafe, section_to_read, section_to_write
 
 _ADVICE = "Use tensors, numbers, strings, None, and lists, tuples, sets or dicts of them."
 
 
-class CheckpointExtras(Callback):
+class CheckpointExtras(SavesToSection):
     """Saves a dict in each checkpoint, and gives it back as `loaded` when one is loaded.
 
     Args:
         extras: A dict, read at each save, or a function without arguments that returns one. That of rank 0 is saved.
         on_load: Called with the saved dict, on every rank.
     """
+
+    worker_results = ("loaded",)
 
     @checked
     def __init__(
@@ -35,15 +38,11 @@ class CheckpointExtras(Callback):
         self.on_load = on_load
         self.loaded: dict[str, Any] | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(c, CheckpointExtras) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-            raise ValueError("The Trainer has several CheckpointExtras callbacks. Merge their dicts into one.")
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Try the function now, and not first at a save that may be hours away."""
         try:
             extras = self._current()
-        except (LookupError, AttributeError):  # it may read what only training will produce
+        except Exception:  # it may read what only training will produce
             return
         _refuse_unsafe(extras)
 

@@ -8,13 +8,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from stoke_lightning import _lightning
-from stoke_lightning._settings import checked, choice, flag, integer, number
-from stoke_lightning.callbacks._shared import Printer, step_of
+from stoke_lightning._settings import checked, choice, flag, integer, number, strings, text
+from stoke_lightning.callbacks._shared import Printer, SavesToSection, step_of
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 
 
 class _LossReport(Callback):
     """Follows this rank's losses. What a subclass makes of them must be linear, so that ranks can be averaged late."""
+
+    worker_results = ("values", "_local", "_batches")
 
     def __init__(
         self,
@@ -27,20 +29,20 @@ class _LossReport(Callback):
         ranks: int | Sequence[int] | str,
         prog_bar: bool,
     ) -> None:
-        self.names = [names] if isinstance(names, str) else list(names)
-        if not self.names or not all(isinstance(name, str) for name in self.names):
+        self.names = strings("names", names)
+        if not self.names:
             raise ValueError(f"names={names!r} is not valid: pass keys of the dict that `training_step` returns.")
         self.per = choice("per", per, ("batch", "window"))
         self.every_n = None if every_n is None else integer("every_n", every_n, 1)
-        self.prefix = str(prefix)
-        self.log_prefix = str(log_prefix)
+        self.prefix = text("prefix", prefix)
+        self.log_prefix = text("log_prefix", log_prefix)
         self.single_line = flag("single_line", single_line)
         self.prog_bar = flag("prog_bar", prog_bar)
         # The latest report, by loss name.
         self.values: dict[str, float] = {}
         self._print = Printer(ranks)
         self._local: Tensor | None = None
-        self._batches = 0
+        self._batches = self._windows = 0
         self._window: list[Tensor] = []
         self._backward_losses: list[Tensor] = []
         self._step = 0
@@ -56,9 +58,12 @@ class _LossReport(Callback):
         self._window = []
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        # Lightning's own fp16 plugin shows this hook the scaled loss.
-        if not pl_module.automatic_optimization and (step_of(trainer) is not None or trainer.scaler is None):
-            self._backward_losses.append(loss.detach())
+        if pl_module.automatic_optimization:
+            return
+        loss = loss.detach().float()
+        if step_of(trainer) is None and trainer.scaler is not None:  # Lightning's own fp16 plugin has scaled it
+            loss = loss / trainer.scaler.scale(torch.ones_like(loss))
+        self._backward_losses.append(loss.sum())
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -66,6 +71,8 @@ class _LossReport(Callback):
         losses = self._read(trainer, outputs)
         stepped, self._step = trainer.global_step != self._step, trainer.global_step
         self._batches += 1
+        # Several optimizers add several steps in one window.
+        self._windows = self._step if pl_module.automatic_optimization else self._windows + stepped
         if losses is not None:
             self._window.append(losses)
         if not self._window or (self.per == "window" and not stepped):
@@ -74,22 +81,29 @@ class _LossReport(Callback):
         self._window = []
         self._unlogged = self._unprinted = True
         every_n = self.every_n or trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every_n and (self._step if self.per == "window" else self._batches) % every_n == 0:
+        if every_n and (self._windows if self.per == "window" else self._batches) % every_n == 0:
             self._report(trainer, after_step=False)
             self._show(trainer)
 
+    # Callbacks that monitor a value look at it after a validation or an epoch.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._report(trainer, after_step=False)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._report(trainer, after_step=True)  # so that callbacks which monitor it see the epoch's last value
+        self._report(trainer, after_step=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, after_step=True)
         self._show(trainer)
+        if self.values:  # no longer one rank's own, as a parent process may hand it to all ranks of another fit
+            self._local = torch.tensor([self.values.get(name, torch.nan) for name in self.names], dtype=torch.float32)
 
     def _read(self, trainer: Trainer, outputs: Any) -> Tensor | None:
         found = dict(outputs) if isinstance(outputs, Mapping) else {}
         backward_losses, self._backward_losses = self._backward_losses, []
-        if "loss" not in found and backward_losses:
-            found["loss"] = sum(loss.float().sum() for loss in backward_losses)
+        if "loss" not in found and backward_losses and (found or self.names == ["loss"]):
+            found["loss"] = sum(backward_losses)
         if not found:
             return None
         losses = []
@@ -168,7 +182,7 @@ class SyncedLoss(_LossReport):
         super().__init__(names, per, every_n, prefix, log_prefix, single_line, ranks, prog_bar)
 
 
-class EMALoss(_LossReport):
+class EMALoss(_LossReport, SavesToSection):
     """Prints and logs a running average of the synced loss, which checkpoints keep.
 
     Args:
@@ -206,10 +220,9 @@ class EMALoss(_LossReport):
         self.values = {}
         self._unlogged = self._unprinted = False
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        others = [c for c in trainer.callbacks if isinstance(c, EMALoss) and c is not self]  # type: ignore[attr-defined]
-        if any(other.log_prefix == self.log_prefix and set(other.names) & set(self.names) for other in others):
-            raise ValueError(f"Two EMALoss callbacks have log_prefix={self.log_prefix!r}. Give each its own.")
+    @property
+    def state_key(self) -> str:
+        return f"EMALoss{[self.log_prefix + name for name in self.names]}"
 
     def _take(self, losses: Tensor) -> Tensor:
         if self._local is None:

@@ -21,9 +21,11 @@ class ParameterCount(Callback):
         ranks: Where to print: a rank, a list of ranks (which may be empty) or "all".
     """
 
+    worker_results = ("total", "trainable")
+
     @checked
     def __init__(self, unit: str = "auto", *, table: bool = False, ranks: int | Sequence[int] | str = 0) -> None:
-        singular = unit.lower().removesuffix("s") if isinstance(unit, str) else unit
+        singular = str(unit).lower().removesuffix("s")
         self.unit = choice("unit", singular if singular in _UNITS else unit, ["auto", *_UNITS])
         self.table = flag("table", table)
         self.total = 0

@@ -21,6 +21,8 @@ class StatusReport(Callback):
         ranks: Where to print: a rank, a list of ranks (which may be empty) or "all".
     """
 
+    worker_results = ("status",)
+
     @checked
     def __init__(self, *, ranks: int | Sequence[int] | str = 0) -> None:
         # All that was reported, by name.
@@ -31,6 +33,7 @@ class StatusReport(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._print.check(trainer)
         self.status = {}
+        self._backward_steps = trainer.fit_loop.total_batch_idx + 1  # only used under Lightning's own precisions
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.status:

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from stoke_lightning._settings import checked, choice, integer, number
-from stoke_lightning.callbacks._shared import engine_of, step_of
+from stoke_lightning._settings import checked, choice, integer, number, strings
+from stoke_lightning.callbacks._shared import SavesToSection, engine_of, step_of
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, keys_of
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.shards import Shard
 
 
-class WeightEMA(Callback):
+class WeightEMA(SavesToSection):
     """Averages the trained parameters after each step that is not skipped. Buffers stay live.
 
     Args:
@@ -25,6 +25,8 @@ class WeightEMA(Callback):
         start_step: The first optimizer step, counted from 1, that enters the average.
         use_for: Which of "validate", "test" and "predict" run on the average, once there is one.
     """
+
+    worker_results = ("_updates", "_whole")
 
     @checked
     def __init__(
@@ -38,7 +40,7 @@ class WeightEMA(Callback):
         self.decay = number("decay", decay, "a number from 0 to below 1", lambda x: 0 <= x < 1)
         self.warmup_steps = integer("warmup_steps", warmup_steps, 0)
         self.start_step = integer("start_step", start_step, 0)
-        stages = [use_for] if isinstance(use_for, str) else use_for
+        stages = strings("use_for", use_for)
         self.use_for = {choice("use_for", stage, ("validate", "test", "predict")) for stage in stages}
         # A 0-d tensor that may be on the device, since only the device may know whether a step was skipped.
         self._updates = torch.zeros((), dtype=torch.int64)
@@ -46,6 +48,9 @@ class WeightEMA(Callback):
         self._parts: dict[Shard, Tensor | None] = {}
         self._whole: dict[str, Tensor] = {}
         self._engine: Engine | None = None
+        # The module whose weights the average follows. Any other is evaluated as it is.
+        self._module: LightningModule | None = None
+        self._was_loaded = False
         # Host copies of this rank's masters and weights, while the average stands in for them.
         self._live: dict[Tensor, Tensor] = {}
         self._step = 0
@@ -59,6 +64,7 @@ class WeightEMA(Callback):
         """The module's state dict with the averaged weights. While a sharded fit runs, every rank must call it."""
         if not self.updates:
             raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
+        module = getattr(module, "_orig_mod", module)  # as `torch.compile` returned it
         engine = self._engine
         running = engine is not None and engine.module is module
         state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
@@ -68,11 +74,13 @@ class WeightEMA(Callback):
     # Updating
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(c, WeightEMA) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-            raise ValueError("The Trainer has several WeightEMA callbacks, and a checkpoint holds one average.")
+        self._was_loaded = False
         self._finish()  # an earlier run may have ended in an exception
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._follows(trainer):
+            self._whole, self._updates = {}, torch.zeros((), dtype=torch.int64)
+            self._module = pl_module
         self._start(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -105,6 +113,13 @@ class WeightEMA(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish()
+
+    def _follows(self, trainer: Trainer) -> bool:
+        # A file of weights alone replaces the module's weights, and Lightning tells no callback.
+        if trainer.ckpt_path and not self._was_loaded and self._module is trainer.lightning_module:
+            self._module = None
+        self._was_loaded = True
+        return self._module is trainer.lightning_module
 
     def _start(self, trainer: Trainer) -> Engine:
         """Cut the whole average, if there is one, to this run's shards."""
@@ -139,7 +154,7 @@ class WeightEMA(Callback):
     # Evaluating on the average
 
     def _swap_in(self, trainer: Trainer, stage: str) -> None:
-        if stage not in self.use_for or not self.updates:
+        if not self._follows(trainer) or stage not in self.use_for or not self.updates:
             return
         # Lightning may evaluate in inference mode, whose tensors training could not update.
         with torch.inference_mode(False), torch.no_grad():
@@ -179,7 +194,7 @@ class WeightEMA(Callback):
     # Checkpoints
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self.updates:
+        if self.updates and self._module is pl_module:
             weights = self._gather(self._parts, everywhere=False) if self._parts else self._whole
             section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights}
         if self._live:
@@ -191,6 +206,7 @@ class WeightEMA(Callback):
         saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
         self._parts, self._whole = {}, dict(saved["weights"])
         self._updates = torch.tensor(saved["updates"])
+        self._module, self._was_loaded = pl_module, True
 
 
 def _average_type(shard: Shard) -> torch.dtype:
@@ -207,6 +223,8 @@ def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, T
     if not weights:
         return
     params = dict(module.named_parameters())
+    if missing := [name for name in weights if name not in params]:
+        raise ValueError(f"The weight average is of another module: {type(module).__name__} has no {missing[0]!r}.")
     keys = keys_of(module.state_dict(), params.values())
     for name, value in weights.items():
         if found := [key for key in keys[params[name]] if key in state]:

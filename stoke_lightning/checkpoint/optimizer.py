@@ -1,5 +1,6 @@
 """An optimizer's state dict, unsharded and in the user's parameter order."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -82,10 +83,15 @@ def load_optimizer_state(
     # torch casts state to the type of its parameter, so that must be the master.
     with view.on_masters(optimizer):
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
-    for shard in view.of(optimizer):
-        entry = optimizer.state.get(shard.param, {})
-        if shard.master is not None and shard.master.device != shard.weight.device:  # frozen, and so kept on the host
-            entry |= {k: v.to(shard.weight.device) for k, v in entry.items() if k != "step" and isinstance(v, Tensor)}
+    # The master of a frozen parameter waits on the host, and torch has put its state there too.
+    for group in optimizer.param_groups:
+        stays = () if group.get("fused") or group.get("capturable") else ("step",)
+        for shard in map(view.__getitem__, group["params"]):
+            if shard.master is not None and shard.master.device != shard.weight.device:
+                entry = optimizer.state.get(shard.param, {})
+                entry |= {
+                    k: v.to(shard.weight.device) for k, v in entry.items() if k not in stays and torch.is_tensor(v)
+                }
 
 
 def _match(number: int, shards: list[Shard], indices: list[int], names: list[str] | None) -> list[int]:
@@ -96,9 +102,15 @@ def _match(number: int, shards: list[Shard], indices: list[int], names: list[str
     else:
         by_name = {names[index]: index for index in indices}
         here = {shard.name for shard in shards}
-        if here == set(by_name):
+        gone = [name for name in by_name if name not in here]
+        new = [shard.name for shard in shards if shard.name not in by_name]
+        # As many left as came, and none of them moved between groups: `on_load_checkpoint` may have renamed them.
+        if len(gone) == len(new) and not set(new) & set(names):
+            if new:
+                warnings.warn(f"The optimizer state of {gone} is loaded, in that order, for {new}.", stacklevel=2)
+            by_name |= {name: by_name[old] for name, old in zip(new, gone, strict=True)}
             return [by_name[shard.name] for shard in shards]
-        difference = f"only there: {sorted(by_name.keys() - here)}; only here: {sorted(here - by_name.keys())}"
+        difference = f"only there: {gone}; only here: {new}"
     raise ValueError(
         f"Parameter group {number} differs between the checkpoint and this run ({difference}). Build the same groups, "
         "or load only the weights."

@@ -38,6 +38,8 @@ def find_unsafe(value: Any, path: str, _parents: tuple[int, ...] = ()) -> str | 
 
     Types are matched exactly: a NumPy float is a `float`, and is pickled as something else.
     """
+    if type(value) is int and value.bit_length() > 2000:
+        return f"{path} is an integer of over 2000 bits"
     if type(value) in (*_VALUES, torch.device) or (type(value) is bytes and value):
         return None
     if type(value) not in _CONTAINERS:

@@ -1,15 +1,18 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import update_wrapper
-from itertools import chain
+from functools import partial, update_wrapper
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.loss import _Loss
+from torchmetrics import Metric
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -44,6 +47,21 @@ def with_edits(precise: Tensor, rounded: Tensor, rounding: torch.dtype) -> Tenso
     return torch.where(precise.to(rounding) == rounded, precise, rounded)
 
 
+def refuse_overlapping_parameters(module: nn.Module, cause: str) -> None:
+    """Parameters that are tied only through their memory come apart when each gets new storage."""
+    extents = sorted(
+        (str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name)
+        for name, param in module.named_parameters()
+        if type(param) is nn.Parameter and param.layout == torch.strided and param.numel()
+    )
+    for (device, _, end, first), (next_device, start, _, second) in pairwise(extents):
+        if device == next_device and start < end:
+            raise ValueError(
+                f"{first!r} and {second!r} share memory, and {cause} would untie them. Use one `nn.Parameter` in both "
+                "places, or strategy='stoke_ddp' with fp32 weights."
+            )
+
+
 class CastModule:
     """Applies a `Casting` to a module. Parameters stay the same objects, so optimizers keep pointing at them."""
 
@@ -52,7 +70,10 @@ class CastModule:
         self.originals: dict[Tensor, Tensor] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._forwards: list[tuple[nn.Module, Callable[..., Any] | None]] = []
+        # Losses and metrics sum over many elements, which overflows in fp16. They keep their tensors' type.
+        self._precise = {inner for m in module.modules() if isinstance(m, (_Loss, Metric)) for inner in m.modules()}
         if casting.weights is not None:
+            refuse_overlapping_parameters(module, "half-precision weights")
             self._cast_tensors(module, casting.weights, casting.keep_batchnorm)
         if casting.weights is not None or casting.outputs is not None:
             self._cast_calls(module, casting)
@@ -60,7 +81,7 @@ class CastModule:
     def _cast_tensors(self, root: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in root.modules():
-            if keep_batchnorm and isinstance(module, _BatchNorm):
+            if module in self._precise or (keep_batchnorm and isinstance(module, _BatchNorm)):
                 continue
             for param in module.parameters(recurse=False):
                 if param.is_floating_point() and param not in self.originals:
@@ -71,14 +92,28 @@ class CastModule:
                 if buffer.is_floating_point():
                     self._buffers.append((module, name, buffer.cpu()))
                     setattr(module, name, cast_buffers.setdefault(buffer, buffer.to(dtype)))
+                    if not torch.equal(buffer.isfinite(), cast_buffers[buffer].isfinite()):
+                        warnings.warn(
+                            f"The buffer {name!r} of {type(module).__name__} has values that are infinite in {dtype}. "
+                            "If it is not a mask, use precision='stoke_apex_o1', which leaves it in fp32.",
+                            stacklevel=2,
+                        )
 
     def _cast_calls(self, root: nn.Module, casting: Casting) -> None:
         boundary = _Boundary(casting.weights, casting.outputs)
         for module in root.modules():
-            tensors = chain(module.parameters(), module.buffers())
-            if any(t.is_floating_point() and casting.weights in (None, t.dtype) for t in tensors):
-                self._forwards.append((module, vars(module).get("forward")))
-                module.forward = _CastForward(boundary, module.forward)
+            types = {t.dtype for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()}
+            forward: Callable[..., Any]
+            if module in self._precise:
+                if not (types and casting.weights is not None and isinstance(module, _Loss)):
+                    continue
+                forward = partial(_in_full_precision, module.forward)
+            elif types if casting.weights is None else casting.weights in types:
+                forward = _CastForward(boundary, module.forward)
+            else:
+                continue
+            self._forwards.append((module, vars(module).get("forward")))
+            module.forward = forward
 
     def original_buffers(self) -> dict[Tensor, Tensor]:
         """For each cast buffer, what it was before the cast."""
@@ -105,6 +140,11 @@ class CastModule:
             if forward is not None:
                 module.forward = forward
         self._buffers, self._forwards = [], []
+
+
+def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = cast_floats((args, kwargs), torch.float32, only=HALF_TYPES)
+    return forward(*args, **kwargs)
 
 
 @dataclass

@@ -18,6 +18,11 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
+def may_read_loss(optimizer: Optimizer) -> bool:
+    """Whether the update may depend on the closure's result. Of torch's own optimizers, only that of LBFGS does."""
+    return isinstance(optimizer, torch.optim.LBFGS) or not type(optimizer).__module__.startswith("torch.optim.")
+
+
 def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None:
     """Refuse an optimizer that would reach other weights here than in one plain process."""
     name = type(optimizer).__name__

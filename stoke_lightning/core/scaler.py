@@ -55,7 +55,8 @@ class LossScaler:
 
     def to(self, device: torch.device) -> None:
         self._device = device
-        self._scales = [_Scale(s.value.to(device), s.clean_steps.to(device)) for s in self._scales]
+        # Copies, as spawned ranks get CPU tensors in memory that they all share.
+        self._scales = [_Scale(s.value.to(device).clone(), s.clean_steps.to(device).clone()) for s in self._scales]
         self._current, self._blame = 0, {}
 
     def switch(self, loss_index: int) -> Tensor:
@@ -72,6 +73,7 @@ class LossScaler:
         """1.0 if a gradient on this rank is not finite, else 0.0."""
         found = torch.zeros((), dtype=torch.float32, device=self._device)
         factor = self.scale.reciprocal() if unscale else torch.ones_like(found)
+        grads = [torch.view_as_real(grad) if grad.is_complex() else grad for grad in grads]
         for dtype in {grad.dtype for grad in grads}:
             torch._amp_foreach_non_finite_check_and_unscale_([g for g in grads if g.dtype == dtype], found, factor)
         return found
@@ -92,6 +94,14 @@ class LossScaler:
                 )
                 self._bound(scale.value)
         self._blame = {}
+        return self.scale / before
+
+    def back_off(self, overflow: Tensor) -> Tensor:
+        """As `update`, for gradients that were checked but not stepped on, which are no reason to grow."""
+        before = self.scale.clone()
+        if self.dynamic:
+            self._bound(self.scale.mul_(torch.where(overflow > 0, self.backoff_factor, 1.0)))
+            self._scales[self._current].clean_steps.mul_(overflow == 0)
         return self.scale / before
 
     def _verdicts(self, overflow: Tensor, ranks: Ranks) -> dict[int, Tensor]:

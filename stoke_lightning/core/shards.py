@@ -162,17 +162,26 @@ class ShardView:
         for group, pairs in zip(optimizer.param_groups, held, strict=True):
             group["params"] = [master for _, master in pairs]
         for shard, master in apart:
-            if shard.param in optimizer.state:
-                optimizer.state[master] = optimizer.state.pop(shard.param)
-            if shard.has_own_master and shard.grad is not None and shard.grad.dtype == master.dtype:
-                master.grad = shard.grad
+            if shard.has_own_master and shard.grad is not None:
+                # A user's hook may have assigned one in the weight's type.
+                master.grad = shard.grad.to(master)
+        _move_state(optimizer, [(shard.param, master) for shard, master in apart])
         try:
             yield
         finally:
             for group, params in zip(optimizer.param_groups, visible, strict=True):
                 group["params"] = params
+            _move_state(optimizer, [(master, shard.param) for shard, master in apart])
             for shard, master in apart:
-                if master in optimizer.state:
-                    optimizer.state[shard.param] = optimizer.state.pop(master)
                 if shard.has_own_master:
                     master.grad = None
+
+
+def _move_state(optimizer: Optimizer, moves: list[tuple[Tensor, Tensor]]) -> None:
+    if not moves:
+        return
+    # Wrappers such as Lookahead share their groups with an inner optimizer, which has the state.
+    for owner in (optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))):
+        for old, new in moves:
+            if old in owner.state:
+                owner.state[new] = owner.state.pop(old)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from stoke_lightning.core import norms
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.fusing import can_fuse, fused, is_fused
-from stoke_lightning.core.optimizers import adopt_state, check_optimizer, needs_closure
+from stoke_lightning.core.optimizers import adopt_state, check_optimizer, may_read_loss
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, gradients
 
@@ -51,26 +52,35 @@ class OptimizerStep:
         self._stepping = False
         self._saw_backward = False
 
+        self._guards: dict[Optimizer, RemovableHandle | None] = {}
         for optimizer in optimizers:
-            check_optimizer(optimizer, self.view, scaled=scaler is not None)
-            adopt_state(optimizer, self.view)
-        self._searches = {optimizer for optimizer in optimizers if needs_closure(optimizer)}
-        self._guards = [] if self._direct else [o.register_step_pre_hook(self._refuse_bypass) for o in optimizers]
+            self._admit(optimizer)
         if scaler is not None:
             scaler.to(engine.ranks.device)
 
     def close(self) -> None:
-        for guard in self._guards:
-            guard.remove()
+        for guard in self._guards.values():
+            if guard is not None:
+                guard.remove()
+        self._guards = {}
+
+    def _admit(self, optimizer: Optimizer) -> None:
+        """Optimizers may also be replaced in the middle of a run."""
+        if optimizer not in self._guards:
+            check_optimizer(optimizer, self.view, scaled=self.scaler is not None)
+            adopt_state(optimizer, self.view)
+            self._guards[optimizer] = None if self._direct else optimizer.register_step_pre_hook(self._refuse_bypass)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], loss_index: int = 0) -> None:
         """Call `run` with the scaled loss. `loss_index` picks the scale when there is one for each loss."""
         self.backward_count += 1
         self._saw_backward = True
         self.engine.refresh()
+        scaler = self.scaler
+        while scaler is not None and self._overflow:  # the user may have seen an overflow, and left out the step
+            self._rescale_raw(scaler.back_off(self._overflow.popitem()[1]))
         self._make_raw(self._prepared_shards)
         self._prepared.clear()
-        scaler = self.scaler
         if scaler is None:
             self.engine.backward(lambda: run(loss))
         elif not scaler.per_loss:
@@ -91,11 +101,12 @@ class OptimizerStep:
             loss = closure()
             self.prepare(optimizer)
             before_update()
-            if optimizer in self._searches and isinstance(loss, Tensor):
+            if self._direct and may_read_loss(optimizer) and isinstance(loss, Tensor):
                 # Ranks must take the same decisions, so they must see the same loss.
                 loss = self.engine.ranks.all_reduce(loss.detach() / self.engine.ranks.size)
             return loss
 
+        self._admit(optimizer)
         fuse = self.options.fuse_optimizer and can_fuse(optimizer, self.view)
         if self._direct and not fuse:
             # With nothing to unscale or swap, the optimizer gets the closure and may call it as often as it likes.
@@ -129,16 +140,18 @@ class OptimizerStep:
             for shard in shards:
                 shard.cast_grad(shard.dtype)
         if self.scaler is not None:
-            overflow = self.engine.ranks.all_reduce(self.scaler.check(gradients(shards), unscale=True), "max")
-            # An earlier verdict stands: clipping by value since then would have hidden the infinities.
-            self._overflow[optimizer] = torch.maximum(overflow, self._overflow.get(optimizer, overflow))
+            overflow = self.scaler.check(gradients(shards), unscale=True)
+            self._overflow[optimizer] = self.engine.ranks.all_reduce(overflow, "max")
         return shards
 
     def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
         norms.clip_by_norm(self.view, self.prepare(optimizer), limit, self.options.clip_norm_type)
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
-        norms.clip_by_value(self.prepare(optimizer), limit)
+        shards = self.prepare(optimizer)
+        norms.clip_by_value(shards, limit)
+        if optimizer in self._overflow:  # clamping hides infinities, which a check after another backward must find
+            norms.multiply(gradients(shards), torch.where(self._overflow[optimizer] > 0, torch.nan, 1.0))
 
     @torch.no_grad()
     def grad_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
@@ -165,8 +178,10 @@ class OptimizerStep:
             if not self.last_skipped:
                 self._update(optimizer, fuse, kwargs)
         self.skip_count = self.skip_count + self.last_skipped
-        change = self.scaler.update(overflow, self.engine.ranks)
-        # Another optimizer's gradients may be waiting for their step, at the old scale.
+        self._rescale_raw(self.scaler.update(overflow, self.engine.ranks))
+
+    def _rescale_raw(self, change: Tensor) -> None:
+        """Another optimizer's gradients may be waiting for their step, at the old scale."""
         norms.multiply(gradients(shard for shard in self.view if shard not in self._prepared_shards), change)
 
     def _update(self, optimizer: Optimizer, fuse: bool, kwargs: dict[str, Any]) -> None:

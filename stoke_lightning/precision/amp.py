@@ -5,6 +5,7 @@ import torch
 from stoke_lightning._settings import checked, flag, integer, number
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.precision.cpu_autocast import UNSUPPORTED
 from stoke_lightning.precision.scale_settings import loss_scale_value, scale_bounds
 
 
@@ -25,6 +26,7 @@ class StokeAMPPrecision(StokePrecision):
     name = "stoke_amp"
     precision = "16-mixed"
     autocast_dtype = torch.float16
+    cpu_fp32_operations = UNSUPPORTED
 
     @checked
     def __init__(

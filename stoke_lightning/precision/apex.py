@@ -1,19 +1,14 @@
 """`stoke_apex*`: APEX's opt levels on native torch. NVIDIA removed `apex.amp`, and it never ran on CPU."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
-from torch.optim import Optimizer
 
 from stoke_lightning._settings import checked, choice, flag
 from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.precision.cpu_autocast import fp32_operations
+from stoke_lightning.precision.cpu_autocast import SENSITIVE, UNSUPPORTED
 from stoke_lightning.precision.scale_settings import loss_scale_value, scale_bounds
 
 
@@ -67,7 +62,8 @@ class StokeApexPrecision(StokePrecision):
         self.opt_level = choice("opt_level", opt_level, _LEVELS)
         self.name = f"stoke_apex_{self.opt_level.lower()}"
         self.precision = "32-true" if self.opt_level == "O0" else "16-true" if self.opt_level == "O3" else "16-mixed"
-        self.autocast_dtype = torch.float16 if self.opt_level == "O1" else None
+        if self.opt_level == "O1":
+            self.autocast_dtype, self.cpu_fp32_operations = torch.float16, (*UNSUPPORTED, *SENSITIVE)
         level = _LEVELS[self.opt_level]
 
         outputs = torch.float32 if level.half_weights else None
@@ -108,9 +104,3 @@ class StokeApexPrecision(StokePrecision):
                 "Leave it out, or use opt_level='O2'."
             )
         return flag(name, value)
-
-    def start(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> ExitStack:
-        cleanup = super().start(trainer, engine, optimizers)
-        if self.opt_level == "O1" and engine.ranks.device.type == "cpu":
-            cleanup.enter_context(fp32_operations())
-        return cleanup

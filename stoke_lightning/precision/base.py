@@ -21,6 +21,7 @@ from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks, TorchRanks
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.step import OptimizerStep, StepOptions
+from stoke_lightning.precision.cpu_autocast import fp32_operations
 from stoke_lightning.precision.run import Run
 
 
@@ -41,6 +42,8 @@ class StokePrecision(Precision):
     casting = Casting()
     scaler: LossScaler | None = None
     log_scale = False
+    # Operations that fp16 autocast runs in fp32 on CPU, besides torch's own choice.
+    cpu_fp32_operations: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.run = Run()
@@ -74,11 +77,13 @@ class StokePrecision(Precision):
         if casting.weights is not None:
             cleanup.callback(_lightning.set_dtype, module, module.dtype)  # type: ignore[arg-type]
             _lightning.set_dtype(module, casting.weights)
+        if self.cpu_fp32_operations and self._device_type == "cpu":
+            cleanup.enter_context(fp32_operations(self.cpu_fp32_operations))
         return cleanup
 
-    def start_training(self, trainer: Trainer, optimizers: Sequence[Optimizer], options: StepOptions) -> None:
+    def start_training(self, trainer: Trainer, options: StepOptions) -> None:
         assert self.run.engine is not None and self._cleanup is not None
-        step = self.run.begin_training(optimizers, self.scaler, options)
+        step = self.run.begin_training(trainer.strategy, self.scaler, options, continues=trainer.global_step > 0)
         self._cleanup.callback(step.close)
         if self.scaler is not None:
             _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
@@ -106,7 +111,7 @@ class StokePrecision(Precision):
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
         assert self.run.engine is not None and isinstance(self.run.engine.module, LightningModule)
         if self.run.fitting:
-            self.start_training(self.run.engine.module.trainer, optimizers, StepOptions())
+            self.start_training(self.run.engine.module.trainer, StepOptions())
         return model, optimizers, lr_schedulers
 
     # Forward

@@ -1,6 +1,6 @@
-"""Gives CPU autocast the fp32 operations that APEX O1 and CUDA autocast have."""
+"""Makes fp16 autocast on CPU run more operations in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,8 +9,10 @@ import torch
 
 from stoke_lightning.core.casting import cast_floats
 
-# CPU autocast leaves these in fp16, where they overflow or lose their small terms.
-_FP32_OPERATIONS = (
+# On most processors oneDNN has no fp16 kernel for it.
+UNSUPPORTED = ("lstm.input",)
+# In fp16 they overflow or lose their small terms. Unlike CPU autocast, APEX O1 and CUDA autocast use fp32.
+SENSITIVE = (
     *("softmax.int", "log_softmax.int", "softplus", "logsumexp", "layer_norm", "group_norm", "cosine_similarity"),
     *("sum", "sum.dim_IntList", "cumsum", "cumprod", "linalg_vector_norm", "reciprocal", "rsqrt"),
     *("exp", "expm1", "log", "log2", "log10", "log1p", "cosh", "sinh", "pow.Tensor_Scalar", "pow.Tensor_Tensor"),
@@ -18,13 +20,13 @@ _FP32_OPERATIONS = (
 
 
 @contextmanager
-def fp32_operations() -> Iterator[None]:
-    """While this lasts, fp16 autocast on CPU runs those operations in fp32.
+def fp32_operations(names: Iterable[str]) -> Iterator[None]:
+    """While this lasts, fp16 autocast on CPU runs the named operations in fp32.
 
     They are registered with the dispatcher, as autocast's own rules are, so activation checkpointing replays them.
     """
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in _FP32_OPERATIONS:
+        for name in names:
             if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCPU"):
                 packet, _, overload = name.partition(".")
                 operation = getattr(getattr(torch.ops.aten, packet), overload or "default")

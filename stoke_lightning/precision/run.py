@@ -1,6 +1,6 @@
 """What a Trainer knows of its engine and step, and the parts of a checkpoint that come from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -26,15 +26,20 @@ class Run:
         self.fitting = False
         # The step of the latest fit. It outlives the fit, as the optimizers do, and may be saved after it.
         self.step: OptimizerStep | None = None
-        self._optimizers: Sequence[Optimizer] = ()
+        self._strategy: Strategy | None = None
+
+    @property
+    def _optimizers(self) -> list[Optimizer]:
+        assert self._strategy is not None
+        return self._strategy.optimizers
 
     def begin_training(
-        self, optimizers: Sequence[Optimizer], scaler: LossScaler | None, options: StepOptions
+        self, strategy: Strategy, scaler: LossScaler | None, options: StepOptions, continues: bool
     ) -> OptimizerStep:
         assert self.engine is not None
-        counts = None if self.step is None else self.counts()
-        self.step = OptimizerStep(self.engine, optimizers, scaler, options)
-        self._optimizers = optimizers
+        counts = self.counts() if continues and self.step is not None else None
+        self.step = OptimizerStep(self.engine, strategy.optimizers, scaler, options)
+        self._strategy = strategy
         if counts is not None:  # a second fit goes on counting, as `Trainer.global_step` does
             self._set_counts(counts)
         return self.step
@@ -73,6 +78,8 @@ class Run:
     def load_optimizer_states(self, checkpoint: Mapping[str, Any]) -> None:
         assert self.step is not None
         states = checkpoint["optimizer_states"]
+        if not states:  # how `on_load_checkpoint` asks for fresh optimizers
+            return
         if len(states) != len(self._optimizers):
             raise ValueError(
                 f"The checkpoint holds {len(states)} optimizers, and this run has {len(self._optimizers)}. Configure "
@@ -106,7 +113,12 @@ class Run:
 
     def load_section(self, checkpoint: Mapping[str, Any]) -> None:
         section = section_to_read(checkpoint)
-        if not self.fitting or self.step is None or "counts" not in section:
+        if not self.fitting or self.step is None:
+            return
+        if "counts" not in section:  # stock Lightning wrote it
+            progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
+            self.step.backward_count = progress.get("total", {}).get("processed", 0)
+            self.step.step_count = checkpoint.get("global_step", 0)
             return
         ranks = self.step.engine.ranks
         self._set_counts(section["counts"])

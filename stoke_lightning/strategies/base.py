@@ -93,7 +93,7 @@ class StokeStrategy(Strategy):
         self.setup_optimizers(trainer)
         _lightning.optimizers_to_device(self.optimizers, self.root_device)
         precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
-        precision.start_training(trainer, self.optimizers, self.step_options)
+        precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
 
     def teardown(self) -> None:

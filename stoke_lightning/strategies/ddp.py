@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.nn.parallel import DistributedDataParallel
 
-from stoke_lightning._settings import checked, flag, positive, suggest
+from stoke_lightning._settings import checked, flag, optional_flag, passed_on, positive
 from stoke_lightning.core.engine import Engine, unused_parameters_error
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.distributed import DistributedStrategy
@@ -84,6 +84,11 @@ class DDPEngine(Engine):
         try:
             self.model._check_reducer_finalized()
         except RuntimeError as error:
+            if self.model.find_unused_parameters:
+                raise RuntimeError(
+                    "DDP did not get every gradient that the loss depends on. In place of `backward(inputs=...)`, "
+                    "freeze the other parameters with `toggle_optimizer`."
+                ) from error
             unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
             raise unused_parameters_error(unused) from error
 
@@ -105,7 +110,8 @@ class StokeDDPStrategy(DistributedStrategy):
 
     Args:
         bucket_cap_mb: The size of a gradient bucket. By default DDP's own choice.
-        gradient_as_bucket_view: Let gradients be views of the buckets, which saves a copy of them.
+        gradient_as_bucket_view: Let gradients be views of the buckets, which saves a copy of them. By default on
+            for automatic optimization.
         static_graph: Promise that every step uses the same parameters in the same order.
         ddp_kwargs: Other arguments of `DistributedDataParallel`.
     """
@@ -118,26 +124,24 @@ class StokeDDPStrategy(DistributedStrategy):
         self,
         *,
         bucket_cap_mb: float | None = None,
-        gradient_as_bucket_view: bool = True,
+        gradient_as_bucket_view: bool | None = None,
         static_graph: bool = False,
         ddp_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        free = [name for name in _DDP_ARGUMENTS if name not in _RESERVED]
-        for name in ddp_kwargs or {}:
-            if name not in free:
-                hint = f": {_RESERVED[name]}." if name in _RESERVED else f".{suggest(name, free)}"
-                raise ValueError(f"ddp_kwargs cannot hold {name!r}{hint} It takes: {free}.")
         self.ddp_arguments = {
             "bucket_cap_mb": None if bucket_cap_mb is None else positive("bucket_cap_mb", bucket_cap_mb),
-            "gradient_as_bucket_view": flag("gradient_as_bucket_view", gradient_as_bucket_view),
+            "gradient_as_bucket_view": optional_flag("gradient_as_bucket_view", gradient_as_bucket_view),
             "static_graph": flag("static_graph", static_graph),
-            **(ddp_kwargs or {}),
+            **passed_on("ddp_kwargs", ddp_kwargs, DistributedDataParallel, _RESERVED),
         }
 
     def engine_settings(self, module: LightningModule) -> dict[str, Any]:
         arguments = {**self.ddp_arguments, "find_unused_parameters": self.finds_unused(module)}
+        if arguments["gradient_as_bucket_view"] is None:
+            # Manual code may keep `p.grad` across a `zero_grad`, and the next backward would overwrite a view.
+            arguments["gradient_as_bucket_view"] = module.automatic_optimization
         return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "arguments": arguments}
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:

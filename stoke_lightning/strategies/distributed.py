@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
 
 from stoke_lightning import _lightning
-from stoke_lightning._settings import checked, choice, flag
+from stoke_lightning._settings import checked, choice, flag, optional_flag
 from stoke_lightning.core import batchnorm
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
@@ -34,14 +34,14 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         main_address: The address of rank 0.
         main_port: The port of rank 0.
         process_group_kwargs: Other arguments of `torch.distributed.init_process_group`.
-        start_method: "popen" runs the script again for each rank; "spawn", "fork" and "forkserver" use multiprocessing.
+        start_method: "popen" runs the script again for each rank; "spawn" and "fork" use multiprocessing.
     """
 
     @checked
     def __init__(
         self,
         *,
-        clip_norm_type: float = 2.0,
+        clip_norm_type: float | str = 2.0,
         fuse_optimizer: bool = True,
         find_unused_parameters: bool | None = None,
         broadcast_buffers: bool = True,
@@ -57,18 +57,22 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         self.group_settings = ProcessGroupSettings.parse(
             process_group_backend, timeout, init_method, main_address, main_port, process_group_kwargs
         )
-        method: Any = choice("start_method", start_method, ["popen", *torch.multiprocessing.get_all_start_methods()])
+        # Not "forkserver": Lightning would leave all CPU ranks updating the same weights in shared memory.
+        methods = [name for name in ("spawn", "fork") if name in torch.multiprocessing.get_all_start_methods()]
+        method: Any = choice("start_method", start_method, ["popen", *methods])
         super().__init__(start_method=method)
         self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
-        self.find_unused_parameters = (
-            None if find_unused_parameters is None else flag("find_unused_parameters", find_unused_parameters)
-        )
+        self.find_unused_parameters = optional_flag("find_unused_parameters", find_unused_parameters)
         self.broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
         self.no_sync = flag("no_sync", no_sync)
 
     @property
     def process_group_backend(self) -> str:
         return self.group_settings.backend or dist.get_default_backend_for_device(self.root_device)
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        _lightning.return_worker_results(self)
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None

@@ -1,7 +1,6 @@
 """Starting `torch.distributed`'s default process group."""
 
 import atexit
-import inspect
 import os
 import socket
 import sys
@@ -16,10 +15,14 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from stoke_lightning import _lightning
-from stoke_lightning._settings import integer, positive, suggest
+from stoke_lightning._settings import integer, passed_on, positive
 
 _LOOPBACK = "127.0.0.1"
 _URL_SCHEMES = ("env://", "tcp://", "file://")
+_RESERVED = {
+    **dict.fromkeys(("backend", "init_method", "timeout", "store"), "the strategy has its own settings for that"),
+    **dict.fromkeys(("world_size", "rank"), "the Trainer decides it"),
+}
 
 
 @dataclass
@@ -54,13 +57,9 @@ class ProcessGroupSettings:
                 )
         if address is not None and not (isinstance(address, str) and address.strip()):
             raise ValueError(f"main_address={address!r} is not valid: pass a host name or an IP address.")
-        taken = {"backend", "init_method", "timeout", "world_size", "rank", "store"}
-        free = [name for name in inspect.signature(dist.init_process_group).parameters if name not in taken]
-        for name in extra or {}:
-            if name not in free:
-                raise ValueError(f"process_group_kwargs cannot hold {name!r}.{suggest(name, free)} It takes: {free}.")
+        extra = passed_on("process_group_kwargs", extra, dist.init_process_group, _RESERVED)
         port = None if port is None else integer("main_port", port, 1, 65535)
-        return cls(backend, timeout, init_method, address, port, dict(extra or {}))
+        return cls(backend, timeout, init_method, address, port, extra)
 
     def connect(self, cluster: ClusterEnvironment, backend: str, device: torch.device, one_machine: bool) -> None:
         if dist.is_initialized():

@@ -18,7 +18,7 @@ class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
     strategy_name = "stoke_single"
 
     @checked
-    def __init__(self, *, clip_norm_type: float = 2.0, fuse_optimizer: bool = True) -> None:
+    def __init__(self, *, clip_norm_type: float | str = 2.0, fuse_optimizer: bool = True) -> None:
         super().__init__()
         self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
         # The Trainer fills these in, for any strategy that has them.

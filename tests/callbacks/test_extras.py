@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stoke_lightning.callbacks import CheckpointExtras
+from tests.support.ranks import rank
 from tests.support.training import Model, make_trainer
 
 
@@ -32,7 +33,7 @@ EXTRAS = {
 
 
 def make_extras():
-    return EXTRAS
+    return EXTRAS if rank() == 0 else {"from": "another rank"}
 
 
 @pytest.mark.parametrize("extras", [EXTRAS, make_extras])
@@ -42,9 +43,11 @@ def test_extras_come_back_on_every_rank(run, writer, extras, tmp_path):
     assert run(load, "stoke_ddp", tmp_path / "a.ckpt") == [EXTRAS, EXTRAS]
 
 
-@pytest.mark.parametrize("value", [Path("a"), np.float64(1), np.ones(2), Namespace(), defaultdict(int), len, b""])
+@pytest.mark.parametrize(
+    "value", [Path("a"), np.float64(1), np.ones(2), Namespace(), defaultdict(int), len, b"", 2**3000], ids=type
+)
 def test_extras_that_could_not_be_loaded_safely_are_refused_when_given(value):
-    with pytest.raises(TypeError, match=r"extras\['a'\]\[1\] is a .*weights_only=True"):
+    with pytest.raises(TypeError, match=r"extras\['a'\]\[1\] is an? .*weights_only=True"):
         CheckpointExtras({"a": [0, value]})
 
 
@@ -53,6 +56,14 @@ def test_a_functions_result_is_refused_before_the_first_step():
     with pytest.raises(TypeError, match=r"extras\['where'\] is a pathlib"):
         trainer.fit(Model())
     assert trainer.global_step == 0
+
+
+def test_a_function_may_need_what_training_produces(tmp_path):
+    model = Model()
+    trainer = make_trainer("stoke_single", callbacks=[CheckpointExtras(lambda: {"rate": 6 / model.global_step})])
+    trainer.fit(model)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert load("stoke_single", tmp_path / "a.ckpt") == {"rate": 0.5}
 
 
 def test_extras_that_go_bad_later_do_not_cost_the_checkpoint(tmp_path):

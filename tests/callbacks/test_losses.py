@@ -3,7 +3,9 @@ import math
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -162,3 +164,30 @@ def test_no_collective_or_host_read_between_prints(run, strategy, precision):
     for added in run(added_operations, strategy, precision):
         for column in added.T:
             assert column.nonzero().flatten().tolist() == [9, 19]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"val_check_interval": 0.5}, {"check_val_every_n_epoch": 2}])
+def test_a_monitor_sees_the_current_average(arguments, tmp_path):
+    files, callback = ModelCheckpoint(tmp_path, monitor="ema_loss", save_top_k=-1), EMALoss(1, ranks=[])
+    make_trainer("stoke_single", callbacks=[callback, files], enable_checkpointing=True, **arguments).fit(Model())
+    losses = train(Recipe()).losses
+    for path, score in files.best_k_models.items():
+        assert float(score) == pytest.approx(losses[torch.load(path)["global_step"] - 1], rel=1e-4)
+    assert files.best_k_models
+
+
+class StepsUnevenly(ScriptedManually):
+    def training_step(self, batch, index):
+        self.manual_backward(batch + 0 * self.weight)
+        for _ in range(1 if index == 0 else 2):
+            self.optimizers().step()
+
+
+def test_windows_are_counted_once_however_many_optimizers_step():
+    lines, _ = report("stoke_single", SyncedLoss(every_n=2), [[1, 2, 3, 4]], model=StepsUnevenly)
+    assert lines == ["Synced (step 3): loss = 2.0000", "Synced (step 7): loss = 4.0000"]
+
+
+def test_lightnings_own_loss_scale_is_taken_out():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=8))
+    assert report("auto", SyncedLoss(), [[1, 3]], model=ScriptedManually, plugins=[plugin])[1] == {"loss": 2}

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stoke_lightning.callbacks import WeightEMA
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
@@ -146,3 +147,42 @@ def test_an_exception_in_validation_leaves_the_live_weights(run, strategy):
 def test_exporting_before_any_update_is_an_error():
     with pytest.raises(RuntimeError, match="no average yet"):
         WeightEMA().averaged_state_dict(Model())
+
+
+def validated(trainer, model, **arguments):
+    return trainer.validate(model, verbose=False, **arguments)[0]["val_loss"]
+
+
+def test_the_average_stands_in_only_for_the_weights_that_it_followed(tmp_path):
+    callback, files = WeightEMA(0.9), ModelCheckpoint(tmp_path, "{epoch}", save_weights_only=True, save_top_k=-1)
+    model, trainer = Model(), make_trainer("stoke_single", callbacks=[callback, files], enable_checkpointing=True)
+    trainer.fit(model)
+    reference = train(Recipe())
+    average = averaged(reference, [0] + [0.9] * 11)
+    assert validated(trainer, Model(seed=5)) == pytest.approx(loss_with(snapshot(Net(seed=5))))
+    assert validated(trainer, model) == pytest.approx(loss_with(average.end))
+    assert validated(trainer, model, ckpt_path=tmp_path / "epoch=0.ckpt") == pytest.approx(
+        loss_with(reference.weights[5])
+    )
+    assert_matches(average, [net_state(callback.averaged_state_dict(torch.compile(model, backend="eager")))])
+
+    other = Model()
+    make_trainer("stoke_single", callbacks=[callback]).fit(other)
+    assert_matches(average, [net_state(callback.averaged_state_dict(other))])
+
+
+def test_the_best_checkpoint_is_validated_on_its_own_average(tmp_path):
+    best = ModelCheckpoint(tmp_path, monitor="val_loss", mode="max")
+    trainer = make_trainer("stoke_single", callbacks=[WeightEMA(0.9), best], enable_checkpointing=True, max_epochs=3)
+    model = Model()
+    trainer.fit(model)
+    assert "epoch=0" in best.best_model_path
+    assert validated(trainer, model, ckpt_path="best") == pytest.approx(float(best.best_model_score))
+
+
+def test_two_averages_are_refused_and_a_forgotten_one_is_named(tmp_path):
+    with pytest.raises(RuntimeError, match="more than one stateful callback of type `WeightEMA`"):
+        make_trainer("stoke_single", callbacks=[WeightEMA(0.9), WeightEMA(0.99)])
+    save_while_validating("stoke_single", tmp_path / "a.ckpt")
+    with pytest.warns(UserWarning, match="add the following callbacks.*WeightEMA"):
+        make_trainer("stoke_single").fit(Model(), ckpt_path=tmp_path / "a.ckpt")

@@ -1,10 +1,12 @@
 """The file is what one plain fp32 process would have saved, and anything resumes from it."""
 
+import random
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -107,7 +109,11 @@ class Noisy(Model):
     def __init__(self, recipe, seed=0):
         super().__init__(recipe, seed)
         self.net.hidden.append(nn.Dropout(0.3))
-        torch.manual_seed(seed + rank())
+        for seed_with in (torch.manual_seed, random.seed, np.random.seed):
+            seed_with(seed + rank())
+
+    def training_step(self, batch):
+        return super().training_step(batch) * random.random() * np.random.rand()
 
     def configure_optimizers(self):
         return self.recipe.make_optimizer(self.net)
@@ -173,6 +179,7 @@ def test_loading_into_a_wrapped_module_refreshes_the_masters(run, strategy):
 def test_it_loads_safely_without_this_package(run, tmp_path):
     run(save_first_epoch, "stoke_oss_sddp", "stoke_apex_o2", tmp_path)
     program = """
+import random
 import sys
 sys.modules.update(stoke_lightning=None, lightning=None, fairscale=None)  # importing them now fails
 import torch
@@ -221,3 +228,44 @@ def test_pickled_objects_load_only_when_the_user_opts_out(tmp_path):
     with pytest.raises(Exception, match="Weights only load failed"):
         trainer.validate(Model(), ckpt_path=tmp_path / "a.ckpt")
     assert trainer.validate(Model(), ckpt_path=tmp_path / "a.ckpt", weights_only=False)
+
+
+class Renamed(Model):
+    """The same network under another attribute, which adapts old checkpoints to itself."""
+
+    def __init__(self, recipe, seed):
+        super().__init__(recipe, seed)
+        self.body = self._modules.pop("net")
+
+    net = property(lambda self: self._modules["body"] if "body" in self._modules else self.__getattr__("net"))
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"body.{key}": value for key, value in net_state(checkpoint).items()}
+
+
+def test_renamed_parameters_take_the_state_in_order():
+    model = Renamed(RECIPE, seed=5)
+    with pytest.warns(UserWarning, match=r"state of \['net.*is loaded, in that order, for \['body"):
+        make_trainer("stoke_single", recipe=RECIPE).fit(model, ckpt_path=FIXTURES / "version1.ckpt")
+    assert_matches(train(RECIPE), [snapshot(model.body)], "stoke_apex_o2")
+
+
+class ForgetsMoments(Model):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"] = []
+
+
+def test_an_emptied_list_of_optimizer_states_gives_fresh_optimizers():
+    trainer = make_trainer("stoke_single", recipe=RECIPE)
+    trainer.fit(ForgetsMoments(RECIPE), ckpt_path=FIXTURES / "version1.ckpt")
+    assert {int(entry["step"]) for entry in trainer.optimizers[0].state.values()} == {3}
+
+
+def test_counts_go_on_from_a_stock_checkpoint(tmp_path):
+    recipe, status = Recipe(accumulate=2), StatusReport(ranks=[])
+    trainer = make_trainer("auto", recipe=recipe, max_epochs=1)
+    trainer.fit(Model(recipe))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    for strategy in ("auto", "stoke_single"):
+        make_trainer(strategy, recipe=recipe, callbacks=[status]).fit(Model(recipe), ckpt_path=tmp_path / "a.ckpt")
+        assert (status.status["backward_steps"], status.status["optimizer_steps"]) == (12, 6)

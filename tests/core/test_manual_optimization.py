@@ -214,3 +214,51 @@ def test_stepping_the_raw_optimizer_is_an_error(run, strategy, precision):
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_a_plain_backward_is_an_error(run, strategy):
     run(fails, strategy, None, bypass_backward, "manual_backward")
+
+
+def user_skips_a_bad_batch(loop, gan, rows, index, optimizers):
+    optimizers[1].zero_grad()
+    loop.manual_backward(critic_loss(gan, rows) * (math.inf if index == 1 else 1))
+    loop.clip_gradients(optimizers[1], 0.5, "norm")
+    if index != 1:
+        optimizers[1].step()
+
+
+def value_clip_hides_an_overflow(loop, gan, rows, index, optimizers):
+    optimizers[1].zero_grad()
+    for factor in (1e30 if index == 1 else 1, 1):
+        loop.manual_backward(critic_loss(gan, rows) * factor)
+        loop.clip_gradients(optimizers[1], 0.1, "value")
+    if index != 1 or isinstance(loop, Manual):
+        optimizers[1].step()
+
+
+def fit_and_get_scale(strategy, routine):
+    precision = stoke.StokeAMPPrecision(init_scale=1024)
+    return fit_manually(strategy, precision, routine), precision.scaler.get_scale()
+
+
+@pytest.mark.parametrize("routine", [user_skips_a_bad_batch, value_clip_hides_an_overflow])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_overflow_costs_its_own_step_only(run, strategy, routine):
+    states, scales = zip(*run(fit_and_get_scale, strategy, routine), strict=True)
+    assert_matches(PlainLoop().train(routine), states, "stoke_amp")
+    assert max(scales) < 1024
+
+
+def keeps_gradients(loop, gan, rows, index, optimizers):
+    params = list(gan.critic.parameters())
+    loop.manual_backward(critic_loss(gan, rows))
+    kept = [param.grad for param in params]
+    optimizers[1].zero_grad()
+    loop.manual_backward(critic_loss(gan, -rows))
+    for param, grad in zip(params, kept, strict=True):
+        if grad is not None:
+            param.grad.mul_(0.1).add_(grad)
+    optimizers[1].step()
+    optimizers[1].zero_grad()
+
+
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_gradients_that_the_user_keeps_are_not_overwritten(run, strategy):
+    assert_matches(PlainLoop().train(keeps_gradients), run(fit_manually, strategy, None, keeps_gradients))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeApexPrecision
-from tests.support.oracle import Recipe, train
+from tests.support.oracle import Recipe, Reference, snapshot, train
 from tests.support.training import STRATEGIES, Model, assert_matches, fit, make_trainer
 
 F16, F32, F64 = torch.float16, torch.float32, torch.float64
@@ -171,3 +171,66 @@ def test_masters_keep_small_updates_across_a_resume(run, strategy, tmp_path):
 def test_fp16_broadcasts_keep_small_updates(run, strategy, tmp_path):
     for whole, resumed in run(creep, strategy, None, tmp_path / "creep.ckpt", {"broadcast_fp16": True}):
         assert whole == resumed == pytest.approx(1.01, abs=1e-5)
+
+
+class Segments(L.LightningModule):
+    """The class weights of its pixels add up to more than fp16 holds."""
+
+    def __init__(self, loss_in_forward):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.criterion = nn.Conv1d(2, 3, 1), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 1.0]))
+        self.pixels, self.labels = torch.randn(1, 2, 100_000), torch.ones(1, 100_000, dtype=torch.long)
+        self.loss_in_forward = loss_in_forward
+
+    def forward(self, pixels):
+        return self.criterion(self.layer(pixels), self.labels)
+
+    def training_step(self, batch):
+        loss = (self if self.loss_in_forward else self.forward_directly)(self.pixels)
+        self.loss = loss.item()
+        return loss
+
+    forward_directly = forward
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("loss_in_forward", [True, False])
+def test_a_loss_module_with_a_buffer_stays_in_fp32(loss_in_forward):
+    model = Segments(loss_in_forward)
+    expected = model(model.pixels).item()
+    make_trainer("stoke_single", "stoke_apex_o2", max_epochs=1).fit(model, DataLoader([0]))
+    assert model.loss == pytest.approx(expected, rel=1e-2)
+
+
+def test_a_buffer_beyond_fp16s_range_is_named():
+    model = Model()
+    model.net.register_buffer("limit", torch.tensor(1e5))
+    with pytest.warns(UserWarning, match="'limit' of Net has values that are infinite"):
+        make_trainer("stoke_single", "stoke_apex_o2", max_steps=1).fit(model)
+    assert model.net.limit == 1e5
+
+
+class Recurrent(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm = nn.LSTM(3, 5)
+
+    def training_step(self, batch):
+        return (self.lstm(batch)[0].float() - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+@pytest.mark.parametrize("precision", ["stoke_amp", "stoke_apex", "stoke_apex_o2"])
+def test_an_lstm_trains_in_fp16_on_cpu(precision):
+    plain, model, batch = Recurrent(), Recurrent(), torch.linspace(-1, 1, 24).view(4, 2, 3)
+    start = snapshot(plain)
+    plain.training_step(batch).backward()
+    plain.configure_optimizers().step()
+    make_trainer("stoke_single", precision, max_epochs=1).fit(model, DataLoader([batch], batch_size=None))
+    assert_matches(Reference(start, snapshot(plain), {}, [], [], [], []), [snapshot(model)], precision)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from tests.callbacks.test_weight_ema import averaged, loss_with, net_state
 from tests.support import scripts
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import free_port
@@ -36,8 +37,14 @@ def test_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize(("method", "strategy"), [("spawn", "stoke_oss_sddp"), ("fork", "stoke_oss")])
-def test_multiprocessing_starts_return_the_masters(tmp_path, method, strategy):
+def test_multiprocessing_starts_return_the_masters_and_the_callbacks_results(tmp_path, method, strategy):
     launch(tmp_path, strategy, "stoke_apex_o2", {"start_method": method})
+    reference = train(Recipe())
+    expected = averaged(reference, [0] + [0.5] * 11)
+    average, losses, count = torch.load(tmp_path / "callbacks.pt")
+    assert_matches(expected, [net_state(average)], "stoke_apex_o2")
+    assert (losses["loss"], count) == (pytest.approx(reference.losses[-1], rel=1e-2), 756)
+    assert torch.load(tmp_path / "validated.pt")[0]["val_loss"] == pytest.approx(loss_with(expected.end), rel=1e-2)
 
 
 def test_address_and_port(tmp_path):

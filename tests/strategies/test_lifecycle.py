@@ -31,8 +31,8 @@ def assert_plain(model):
         assert tensor.dtype == torch.float32
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
     assert not any("forward" in vars(module) for module in model.modules())
-    for twin in (copy.deepcopy(model.net), pickle.loads(pickle.dumps(model.net))):
-        assert_identical(snapshot(model.net), snapshot(twin))
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_identical(snapshot(model), snapshot(twin))
     # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.
     if rank() == 0:
         loss_of(model.net, global_batches(1)[0]).backward()

@@ -256,9 +256,20 @@ def test_fp16_transfers(run, strategy, setting, rounded):
     assert_matches(train(Recipe()), states, "stoke_amp")
 
 
-def test_without_sync_at_startup_ranks_keep_their_own_frozen_weights(run):
-    states = run(fit, "stoke_oss_sddp", model=differs_by_rank, settings={"sync_models_at_startup": False})
-    assert not torch.equal(states[0]["hidden.0.bias"], states[1]["hidden.0.bias"])
+def first_weights(strategy, settings):
+    seen = []
+    look = L.pytorch.callbacks.LambdaCallback(on_fit_start=lambda _, module: seen.append(snapshot(module.net)))
+    fit(strategy, model=differs_by_rank, settings=settings, callbacks=[look], max_steps=1)
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [("stoke_oss_sddp", {"sync_models_at_startup": False}), ("stoke_ddp", {"ddp_kwargs": {"init_sync": False}})],
+)
+def test_without_sync_at_startup_ranks_start_from_their_own_weights(run, strategy, settings):
+    for index, state in enumerate(run(first_weights, strategy, settings)):
+        assert_identical(state, snapshot(Net(seed=index)))
 
 
 def unfreezing_warnings(strategy, settings):

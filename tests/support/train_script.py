@@ -8,6 +8,7 @@ import time
 import psutil
 import torch
 
+from stoke_lightning.callbacks import ParameterCount, SyncedLoss, WeightEMA
 from tests.support.oracle import snapshot
 from tests.support.training import Model, make_trainer
 
@@ -24,7 +25,11 @@ class Reports(Model):
 if __name__ == "__main__":
     os.environ["TEST_RANKS"] = "2"
     out, strategy, precision, settings = sys.argv[1:5]
-    model, trainer = Reports(), make_trainer(strategy, precision, settings=json.loads(settings))
+    model, average, loss, count = Reports(), WeightEMA(0.5), SyncedLoss(), ParameterCount()
+    trainer = make_trainer(strategy, precision, settings=json.loads(settings), callbacks=[average, loss, count])
     trainer.fit(model)
     if trainer.is_global_zero:
         torch.save(snapshot(model.net), f"{out}/weights.pt")
+        torch.save((average.averaged_state_dict(model), loss.values, count.total), f"{out}/callbacks.pt")
+    if "start_method" in settings:
+        torch.save(trainer.validate(model, verbose=False), f"{out}/validated.pt")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_lightning.core.casting import refuse_overlapping_parameters
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, ShardView, Span
@@ -26,6 +27,7 @@ class _OwnedParameters(Engine):
         self._broadcast_fp16 = broadcast_fp16
 
     def wrap_optimizer(self) -> None:
+        refuse_overlapping_parameters(self.module, "sharding")
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for param in self.module.parameters():
             by_type.setdefault(param.dtype, []).append(param)
