@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint bench
+.PHONY: setup horovod demo test lint bench
 
 setup: $(READY)
 
@@ -13,16 +13,20 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install -c constraints.txt -e ".[dev]"
 	touch $@
 
+# Builds it the first time, in a few minutes. The wheel is cached.
+horovod: $(READY)
+	$(BIN)/python -m stoke_lightning.build_horovod $(HOROVOD_ARGS)
+
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
-test: $(READY)
-	$(BIN)/pytest $(ARGS)
+test: horovod
+	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
+bench: horovod
 	$(BIN)/python benchmarks/compare.py $(ARGS)

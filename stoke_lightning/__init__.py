@@ -7,19 +7,32 @@ from stoke_lightning import callbacks, registry
 from stoke_lightning.gradients import grad_norm
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
+from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
+from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
+from stoke_lightning.strategies.fairscale_fsdp import StokeFairScaleFSDPStrategy
+from stoke_lightning.strategies.fsdp import StokeFSDPStrategy
+from stoke_lightning.strategies.horovod import StokeHorovodStrategy
 from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
+from stoke_lightning.weights import full_weights
 
 __all__ = [
     "StokeAMPPrecision",
     "StokeApexPrecision",
     "StokeBF16Precision",
     "StokeDDPStrategy",
+    "StokeDeepSpeedBF16Precision",
+    "StokeDeepSpeedPrecision",
+    "StokeDeepSpeedStrategy",
+    "StokeFSDPStrategy",
+    "StokeFairScaleFSDPStrategy",
+    "StokeHorovodStrategy",
     "StokeOSSSDDPStrategy",
     "StokeOSSStrategy",
     "StokeSingleStrategy",
     "callbacks",
+    "full_weights",
     "grad_norm",
 ]
 

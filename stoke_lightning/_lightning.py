@@ -68,6 +68,10 @@ def given_precision(strategy: Strategy) -> Precision | None:
     return strategy._precision_plugin
 
 
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
 def layer_sync(strategy: Strategy) -> LayerSync | None:
     return getattr(strategy, "_layer_sync", None)
 

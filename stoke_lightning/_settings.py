@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+import torch
 from lightning.pytorch import Callback
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -23,6 +24,18 @@ _RETIRED = {
     "num_losses": "use scaler_per_loss=True",
     "patch_torch_functions": "use opt_level='O1'",
     "cast_model_type": "use opt_level='O2' or 'O3'",
+    "mixed_precision": "use precision='stoke_apex_o2', or compute_dtype",
+    "fp32_reduce_scatter": "use reduce_dtype='float32'",
+    "move_params_to_cpu": "use cpu_offload=True",
+    "move_grads_to_cpu": "use cpu_offload=True",
+    "auto_wrap_policy": "use units",
+    "disable_reshard_on_root": "weights outside the units stay gathered until backward ends, so leave it out",
+    "clear_autocast_cache": "autocast's cache is always off, so leave it out",
+    "force_input_to_fp32": "inputs are cast to the type of the weights, so leave it out",
+    "no_broadcast_optim_state": "checkpoints always hold the whole optimizer state, so leave it out",
+    "verbose": "use the StatusReport callback",
+    "progressive_layer_drop": "DeepSpeed removed it; skip layers in the model, alike on every rank",
+    "aio": "it tunes NVMe offload, which is not available; use offload_optimizer='cpu'",
 }
 
 
@@ -120,6 +133,14 @@ def passed_on(name: str, value: Any, target: Callable[..., Any], reserved: Mappi
             hint = f": {reserved[key]}." if key in reserved else f".{suggest(str(key), free)}"
             raise ValueError(f"{name} cannot hold {key!r}{hint} It takes: {', '.join(free)}.")
     return dict(value or {})
+
+
+def optional_dtype(name: str, value: Any, options: Iterable[str]) -> torch.dtype | None:
+    if value is None:
+        return None
+    spelling = str(value).strip().lower().removeprefix("torch.")
+    short = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+    return getattr(torch, choice(name, short.get(spelling, spelling), options))
 
 
 def choice(name: str, value: Any, options: Iterable[str]) -> str:

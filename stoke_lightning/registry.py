@@ -13,9 +13,14 @@ from stoke_lightning._settings import suggest
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
 from stoke_lightning.precision.true import TruePrecision
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
+from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
+from stoke_lightning.strategies.fairscale_fsdp import StokeFairScaleFSDPStrategy
+from stoke_lightning.strategies.fsdp import StokeFSDPStrategy
+from stoke_lightning.strategies.horovod import StokeHorovodStrategy
 from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
 
@@ -26,12 +31,19 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "stoke_ddp": StokeDDPStrategy,
     "stoke_oss": StokeOSSStrategy,
     "stoke_oss_sddp": StokeOSSSDDPStrategy,
+    "stoke_fsdp": StokeFSDPStrategy,
+    "stoke_fairscale_fsdp": StokeFairScaleFSDPStrategy,
+    "stoke_horovod": StokeHorovodStrategy,
+    "stoke_deepspeed": StokeDeepSpeedStrategy,
+    **{f"stoke_deepspeed_zero{stage}": partial(StokeDeepSpeedStrategy, stage=stage) for stage in (1, 2, 3)},
 }
 PRECISIONS: dict[str, Callable[[], Precision]] = {
     "stoke_amp": StokeAMPPrecision,
     "stoke_bf16": StokeBF16Precision,
     "stoke_apex": StokeApexPrecision,
     **{f"stoke_apex_o{level}": partial(StokeApexPrecision, f"O{level}") for level in range(4)},
+    "stoke_deepspeed": StokeDeepSpeedPrecision,
+    "stoke_deepspeed_bf16": StokeDeepSpeedBF16Precision,
 }
 # What Lightning's own strings mean under a Stoke strategy.
 LIGHTNING_PRECISIONS: dict[str, Callable[[], Precision]] = {
@@ -42,12 +54,19 @@ LIGHTNING_PRECISIONS: dict[str, Callable[[], Precision]] = {
     "16-mixed": StokeAMPPrecision,
     "bf16-mixed": StokeBF16Precision,
 }
+# Every other pair of those names is allowed. A strategy's `refuses` adds what its settings rule out.
+REFUSED_PAIRS = {
+    (strategy, "64-true"): "DeepSpeed sends gradients in fp32 at most. Use strategy='stoke_oss_sddp' or 'stoke_fsdp'."
+    for strategy in STRATEGIES
+    if strategy.startswith("stoke_deepspeed")
+}
 _ENTRY_POINT_GROUPS = {"strategy": "stoke_lightning.strategies", "precision": "stoke_lightning.precision"}
 
 
 def register() -> None:
     for name, strategy in STRATEGIES.items():
-        StrategyRegistry.register(name, strategy, description=(strategy.__doc__ or "").split("\n")[0], override=True)
+        description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
+        StrategyRegistry.register(name, strategy, description=description, override=True)
     _lightning.extend_trainer(_resolve, _check_pair, StokePrecision)
 
 
@@ -147,5 +166,5 @@ def _check_pair(strategy: Strategy) -> None:
             f"strategy={strategy.strategy_name!r} cannot run with the plugin {type(precision).__name__}, which does "
             f"not know how gradients are sharded. Pass precision={nearest!r}."
         )
-    if reason := strategy.refuses(precision):
+    if reason := REFUSED_PAIRS.get((strategy.strategy_name, precision.name)) or strategy.refuses(precision):
         raise ValueError(f"strategy={strategy.strategy_name!r} cannot run with precision={precision.name!r}: {reason}")

@@ -22,6 +22,7 @@ class Model(L.LightningModule):
     def configure_optimizers(self):
         return Recipe("AdamW").make_optimizer(self.net)
 
+WATCHED = {"stoke_lightning", "fairscale", "horovod", "deepspeed"}
 results = []
 for strategy, devices, precision in [("auto", 1, None), ("auto", 1, "bf16-mixed"), ("auto", 1, 16), ("ddp", 2, 32)]:
     model = Model()
@@ -33,7 +34,7 @@ for strategy, devices, precision in [("auto", 1, None), ("auto", 1, "bf16-mixed"
     digest = hashlib.sha256(b"".join(value.numpy().tobytes() for value in model.state_dict().values())).hexdigest()
     results.append([type(trainer.strategy).__name__, type(trainer.precision_plugin).__name__, digest])
 if trainer.is_global_zero:
-    print(json.dumps({"results": results, "modules": sorted({"stoke_lightning", "fairscale"} & set(sys.modules))}))
+    print(json.dumps({"results": results, "modules": sorted(WATCHED & set(sys.modules))}))
 torch.distributed.destroy_process_group()
 """
 

@@ -2,7 +2,9 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
+from itertools import product
 
 import lightning as L
 import pytest
@@ -56,6 +58,13 @@ def test_classes_as_plugins():
         ({"precision": "stoke_amp", "plugins": stoke.StokeBF16Precision()}, "Both precision='stoke_amp' and"),
         ({"strategy": ModelParallelStrategy(), "precision": "stoke_amp"}, "under ModelParallelStrategy.*stoke_ddp"),
         ({"strategy": stoke.StokeOSSStrategy(broadcast_fp16=True), "precision": "bf16-true"}, "broadcast_fp16=True"),
+        ({"strategy": "stoke_deepspeed_zero2", "precision": "64"}, "'stoke_deepspeed_zero2' cannot.*fp32 at most"),
+        ({"strategy": stoke.StokeFSDPStrategy(shard_group_size=2), "devices": 3}, "must divide the number of ranks, 3"),
+        ({"strategy": stoke.StokeFSDPStrategy(compute_dtype="fp16")}, "needs loss scaling.*'stoke_amp'"),
+        ({"strategy": stoke.StokeFSDPStrategy(compute_dtype="bf16"), "precision": "16-true"}, "chooses the type"),
+        ({"strategy": stoke.StokeFSDPStrategy(buffer_dtype="bf16")}, "Pass compute_dtype too"),
+        ({"strategy": stoke.StokeFairScaleFSDPStrategy(gradient_predivide_factor=4), "devices": 2}, "mean over 2"),
+        ({"strategy": stoke.StokeHorovodStrategy(compression=True), "precision": "bf16-true"}, "compression=True"),
         # What is not ours keeps Lightning's own message.
         ({"strategy": "nonsense"}, "You selected an invalid strategy name"),
         ({"precision": "nonsense"}, "Precision 'nonsense' is invalid"),
@@ -89,6 +98,21 @@ def test_wrong_names_and_pairs(arguments, message):
         (stoke.StokeOSSSDDPStrategy, {"bucket_cap_mb": 1}, "no setting 'bucket_cap_mb'.*reduce_buffer_size"),
         (stoke.StokeOSSSDDPStrategy, {"reduce_buffer_size": 1.5}, "whole number"),
         (stoke.StokeOSSSDDPStrategy, {"reduce_buffer_size": 8, "reduce_fp16": True}, "reduce_buffer_size=0"),
+        (stoke.StokeFSDPStrategy, {"reduce_dtype": "int8"}, "'bfloat16', 'float16', 'float32'"),
+        (stoke.StokeFSDPStrategy, {"units": 3}, "units=.*3.* is not valid"),
+        (stoke.StokeFSDPStrategy, {"staging_dir": "/no/such/folder"}, "a folder that exists"),
+        (stoke.StokeFairScaleFSDPStrategy, {"fp32_reduce_scatter": True}, "use reduce_dtype='float32'"),
+        (stoke.StokeFairScaleFSDPStrategy, {"gradient_postdivide_factor": 0.5}, "from 1 up"),
+        (stoke.StokeHorovodStrategy, {"op": "adasum"}, "MPI.*op='Average'"),
+        (stoke.StokeHorovodStrategy, {"op": "sum", "gradient_predivide_factor": 2}, "'Sum' has none"),
+        (stoke.StokeDeepSpeedStrategy, {"stage": 4}, "from 0 to 3"),
+        (stoke.StokeDeepSpeedStrategy, {"offload_optimizer": "cpu"}, "no effect at stage=0"),
+        (stoke.StokeDeepSpeedStrategy, {"stage": 2, "offload_parameters": "cpu"}, "no effect at stage=2"),
+        (stoke.StokeDeepSpeedStrategy, {"stage": 2, "max_live_parameters": 5}, "no effect at stage=2"),
+        (stoke.StokeDeepSpeedStrategy, {"stage": 1, "units": "Linear"}, "no effect at stage=1"),
+        (stoke.StokeDeepSpeedStrategy, {"stage": 3, "offload_optimizer": "NVMe"}, "not available.*Pass 'cpu'"),
+        (stoke.StokeDeepSpeedStrategy, {"progressive_layer_drop": {}}, "DeepSpeed removed it"),
+        (stoke.StokeDeepSpeedPrecision, {"loss_scale": 8, "hysteresis": 2}, "no effect"),
         (stoke.StokeAMPPrecision, {"growth_factor": 1}, "above 1"),
         (stoke.StokeAMPPrecision, {"init_scale": "nan"}, "init_scale='nan'"),
         (stoke.StokeAMPPrecision, {"init_scale": 2, "min_scale": 4}, "outside"),
@@ -127,10 +151,35 @@ def test_a_subclass_may_add_settings():
     assert not Mine(level=2, no_sync=False).no_sync
 
 
-def test_a_missing_engine_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fairscale", None)  # how Python marks a module as absent
-    with pytest.raises(ModuleNotFoundError, match=r"'stoke_oss_sddp' needs fairscale.*pip install fairscale"):
-        trainer(strategy="stoke_oss_sddp")
+@pytest.mark.parametrize(
+    ("strategy", "package", "command"),
+    [
+        ("stoke_oss_sddp", "fairscale", "pip install fairscale"),
+        ("stoke_fairscale_fsdp", "fairscale", "pip install fairscale"),
+        ("stoke_horovod", "horovod", "python -m stoke_lightning.build_horovod"),
+        ("stoke_deepspeed", "deepspeed", 'pip install "deepspeed'),
+    ],
+)
+def test_a_missing_engine_says_how_to_install_it(monkeypatch, strategy, package, command):
+    monkeypatch.setitem(sys.modules, package, None)  # how Python marks a module as absent
+    with pytest.raises(ModuleNotFoundError, match=f"'{strategy}' needs {package}.*{command}"):
+        trainer(strategy=strategy)
+
+
+def test_the_docs_table_of_pairs_is_the_registrys_and_the_trainers():
+    text = (scripts.ROOT / "docs/precisions.md").read_text().split("## Pairs")[1].split("\n## ")[0]
+    header, _, *rows = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|")]
+    table = {
+        (strategy, precision): cell.strip()
+        for row in rows
+        for column, cell in zip(header[1:], row[1:], strict=True)
+        for strategy, precision in product(re.findall("`(.+?)`", column), re.findall("`(.+?)`", row[0]))
+    }
+    pairs = product(registry.STRATEGIES, [*registry.PRECISIONS, *registry.LIGHTNING_PRECISIONS])
+    assert table == {pair: "no" if pair in registry.REFUSED_PAIRS else "yes" for pair in pairs}
+    for (strategy, precision), allowed in table.items():
+        with nullcontext() if allowed == "yes" else pytest.raises(ValueError, match="cannot run with precision"):
+            trainer(strategy=strategy, precision=precision)
 
 
 def test_the_docs_list_every_name_and_setting():

@@ -68,8 +68,15 @@ class WeightEMA(SavesToSection):
         engine = self._engine
         running = engine is not None and engine.module is module
         state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
-        _put(state, module, self._gather(self._parts, everywhere=True) or self._whole)
+        _put(state, module, self._gather(self._parts, everywhere=True) or self._whole, engine if running else None)
         return copy.deepcopy(state)
+
+    def _averages(self) -> dict[Tensor, Tensor]:
+        """The whole average of each trained parameter, on the host. While a fit runs, every rank must call it."""
+        if not self.updates or self._module is None:
+            raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
+        whole = self._gather(self._parts, everywhere=True) or self._whole
+        return {param: whole[name] for name, param in self._module.named_parameters() if name in whole}
 
     # Updating
 
@@ -105,7 +112,7 @@ class WeightEMA(SavesToSection):
         share = ((1 - ramp) + ramp * (1 - self.decay)) * taken
         self._updates = self._updates + taken
         if pairs:
-            shares: Any = float(share) if share.is_cpu else [share.to(part.dtype) for part, _ in pairs]
+            shares: Any = float(share) if share.is_cpu else [share.to(part) for part, _ in pairs]
             torch._foreach_lerp_([part for part, _ in pairs], [master.to(part) for part, master in pairs], shares)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -160,7 +167,7 @@ class WeightEMA(SavesToSection):
         with torch.inference_mode(False), torch.no_grad():
             engine = self._start(trainer)
             engine.view.read_weights(self._parts)
-            tensors = {tensor for shard in self._parts for tensor in (shard.master, shard.weight) if tensor is not None}
+            tensors = {tensor for shard in self._parts for tensor in (shard.master, shard.param) if tensor is not None}
             self._live = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
             for shard, part in self._parts.items():
                 if shard.master is not None and part is not None:
@@ -200,7 +207,7 @@ class WeightEMA(SavesToSection):
         if self._live:
             # In the middle of an evaluation the state dict holds the average, which training must not resume from.
             masters = {shard: None if shard.master is None else self._live[shard.master] for shard in self._parts}
-            _put(checkpoint["state_dict"], pl_module, self._gather(masters, everywhere=False))
+            _put(checkpoint["state_dict"], pl_module, self._gather(masters, everywhere=False), self._engine)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
@@ -215,17 +222,17 @@ def _average_type(shard: Shard) -> torch.dtype:
 
 
 def _part(shard: Shard, values: Tensor | None) -> Tensor | None:
-    return None if values is None else values.detach().to(shard.weight.device, _average_type(shard), copy=True)
+    return None if values is None else values.detach().to(shard.state_device, _average_type(shard), copy=True)
 
 
-def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor]) -> None:
+def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> None:
     """Replace the named parameters in one of the module's state dicts, under all their keys."""
     if not weights:
         return
     params = dict(module.named_parameters())
     if missing := [name for name in weights if name not in params]:
         raise ValueError(f"The weight average is of another module: {type(module).__name__} has no {missing[0]!r}.")
-    keys = keys_of(module.state_dict(), params.values())
+    keys = keys_of((engine or module).state_dict(), params.values())
     for name, value in weights.items():
         if found := [key for key in keys[params[name]] if key in state]:
             state.update(dict.fromkeys(found, value.to(state[found[0]].dtype)))

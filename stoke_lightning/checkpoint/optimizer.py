@@ -9,7 +9,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stoke_lightning.checkpoint.weights import on_host
 from stoke_lightning.core.casting import HALF_TYPES
+from stoke_lightning.core.optimizers import is_elementwise
 from stoke_lightning.core.shards import Shard, ShardView
 
 
@@ -42,7 +44,7 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
         for key, value in outline.items():
             if isinstance(value, _Elementwise):
                 whole = view.gather(shards[index], local.get(index, {}).get(key), value.dtype)
-                entry[key] = whole.cpu() if view.ranks.rank == 0 else None
+                entry[key] = on_host(whole) if view.ranks.rank == 0 else None
     if view.ranks.rank != 0:
         return saved
     return saved | {"state": state | {key: value for key, value in local.items() if key not in shards}}
@@ -52,7 +54,7 @@ def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     assert shard.master is not None
     outline = {}
     for key, value in entry.items():
-        if isinstance(value, Tensor) and key != "step" and value.shape == shard.master.shape and not value.is_sparse:
+        if is_elementwise(key, value, shard.master.shape):
             outline[key] = _Elementwise(shard.dtype if value.dtype in HALF_TYPES else value.dtype)
         else:
             outline[key] = apply_to_collection(value, Tensor, Tensor.cpu)
@@ -87,10 +89,10 @@ def load_optimizer_state(
     for group in optimizer.param_groups:
         stays = () if group.get("fused") or group.get("capturable") else ("step",)
         for shard in map(view.__getitem__, group["params"]):
-            if shard.master is not None and shard.master.device != shard.weight.device:
+            if shard.master is not None and shard.master.device != shard.state_device:
                 entry = optimizer.state.get(shard.param, {})
                 entry |= {
-                    k: v.to(shard.weight.device) for k, v in entry.items() if k not in stays and torch.is_tensor(v)
+                    k: v.to(shard.state_device) for k, v in entry.items() if k not in stays and torch.is_tensor(v)
                 }
 
 
@@ -121,7 +123,7 @@ def _cut(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     assert shard.master is not None
     part = dict(entry)
     for key, value in entry.items():
-        if isinstance(value, Tensor) and key != "step" and value.shape == shard.shape and not value.is_sparse:
+        if is_elementwise(key, value, shard.shape):
             # In the master's memory layout, which fused kernels take for granted.
             part[key] = torch.empty_like(shard.master, dtype=value.dtype).copy_(shard.cut(value))
     return part

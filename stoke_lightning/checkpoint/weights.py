@@ -16,7 +16,7 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
     """
 
     def place(tensor: Tensor) -> Hashable:
-        return tensor.data_ptr(), tensor.shape, tensor.dtype
+        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
 
     keys: dict[Hashable, list[str]] = {}
     for key, value in state.items():
@@ -27,10 +27,13 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
 
 def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
     """Every rank must call it. Unless `everywhere`, only rank 0 gets the masters, and the others their own weights."""
-    state = engine.module.state_dict()
+    state = engine.state_dict()
     view = engine.view
+    if engine.aside:
+        raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")
     if not engine.wrapped or view.plain:
         return state
+    engine.check_ranks()
     view.read_weights(view)
     buffers = engine.cast.precise_buffers()
     keys = keys_of(state, [*(shard.param for shard in view), *buffers])
@@ -38,10 +41,15 @@ def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any
         whole = view.gather(shard, shard.master, shard.dtype)
         if everywhere or view.ranks.rank == 0:
             # Tied keys get one tensor, which `torch.save` stores once.
-            state.update(dict.fromkeys(keys[shard.param], whole.cpu()))
+            state.update(dict.fromkeys(keys[shard.param], on_host(whole)))
     for buffer, value in buffers.items():
         state.update(dict.fromkeys(keys[buffer], value))
     return state
+
+
+def on_host(whole: Tensor) -> Tensor:
+    """`torch.save` would also store the padding of a gathered tensor."""
+    return whole.to("cpu", copy=whole.untyped_storage().nbytes() > whole.nbytes)
 
 
 @torch.no_grad()
@@ -49,7 +57,7 @@ def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
     """Give masters and cast buffers the exact values of `state`, which was just loaded into a wrapped module."""
     shards = [shard for shard in engine.view if shard.has_own_master]
     buffers = engine.cast.original_buffers()
-    keys = keys_of(engine.module.state_dict(), [*(shard.param for shard in shards), *buffers])
+    keys = keys_of(engine.state_dict(), [*(shard.param for shard in shards), *buffers])
     loaded = {tensor: state[key] for tensor, its_keys in keys.items() for key in its_keys if key in state}
     for shard in shards:
         if shard.master is not None and shard.param in loaded and loaded[shard.param].shape == shard.shape:

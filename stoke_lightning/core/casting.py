@@ -1,7 +1,8 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from itertools import chain, pairwise
@@ -25,6 +26,8 @@ class Casting:
     masters: bool = True
     keep_batchnorm: bool = False
     outputs: torch.dtype | None = None
+    # The type of floating buffers, if not that of the weights.
+    buffers: torch.dtype | None = None
 
 
 def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | None = None) -> Any:
@@ -65,7 +68,10 @@ def refuse_overlapping_parameters(module: nn.Module, cause: str) -> None:
 class CastModule:
     """Applies a `Casting` to a module. Parameters stay the same objects, so optimizers keep pointing at them."""
 
-    def __init__(self, module: nn.Module, casting: Casting) -> None:
+    def __init__(self, module: nn.Module, casting: Casting, *, leave_parameters: bool = False) -> None:
+        # The type that each cast parameter takes. An engine that cuts parameters up casts them itself, as it cuts.
+        self.types: dict[Tensor, torch.dtype] = {}
+        self._boundary = _Boundary(casting.weights, casting.outputs)
         # The weights as they were. The shard view takes them over, as masters.
         self.originals: dict[Tensor, Tensor] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
@@ -74,20 +80,21 @@ class CastModule:
         self._precise = {inner for m in module.modules() if isinstance(m, (_Loss, Metric)) for inner in m.modules()}
         if casting.weights is not None:
             refuse_overlapping_parameters(module, "half-precision weights")
-            self._cast_tensors(module, casting.weights, casting.keep_batchnorm)
+            self._cast_buffers(module, casting.weights, casting.buffers or casting.weights, casting.keep_batchnorm)
+        for param, dtype in () if leave_parameters else self.types.items():
+            self.originals[param] = param.data
+            param.grad = None
+            param.data = param.data.to(dtype)
         if casting.weights is not None or casting.outputs is not None:
             self._cast_calls(module, casting)
 
-    def _cast_tensors(self, root: nn.Module, dtype: torch.dtype, keep_batchnorm: bool) -> None:
+    def _cast_buffers(self, root: nn.Module, weights: torch.dtype, dtype: torch.dtype, keep_batchnorm: bool) -> None:
+        """Also notes the parameters of the same modules."""
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in root.modules():
             if module in self._precise or (keep_batchnorm and isinstance(module, _BatchNorm)):
                 continue
-            for param in module.parameters(recurse=False):
-                if param.is_floating_point() and param not in self.originals:
-                    self.originals[param] = param.data
-                    param.grad = None
-                    param.data = param.data.to(dtype)
+            self.types |= {param: weights for param in module.parameters(recurse=False) if param.is_floating_point()}
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer.is_floating_point():
                     self._buffers.append((module, name, buffer.cpu()))
@@ -100,16 +107,16 @@ class CastModule:
                         )
 
     def _cast_calls(self, root: nn.Module, casting: Casting) -> None:
-        boundary = _Boundary(casting.weights, casting.outputs)
         for module in root.modules():
-            types = {t.dtype for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()}
+            tensors = chain(module.parameters(), module.buffers())
+            types = {self.types.get(tensor, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
             forward: Callable[..., Any]
             if module in self._precise:
                 if not (types and casting.weights is not None and isinstance(module, _Loss)):
                     continue
                 forward = partial(_in_full_precision, module.forward)
             elif types if casting.weights is None else casting.weights in types:
-                forward = _CastForward(boundary, module.forward)
+                forward = _CastForward(self._boundary, module.forward)
             else:
                 continue
             self._forwards.append((module, vars(module).get("forward")))
@@ -128,6 +135,21 @@ class CastModule:
             else buffer.to(original)
             for buffer, original in self.original_buffers().items()
         }
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a while, cast no call, and give the buffers the type that they came in."""
+        inside, self._boundary.inside = self._boundary.inside, True
+        precise = self.precise_buffers()
+        rounded = {buffer: buffer.data for buffer in precise}
+        for buffer, value in precise.items():
+            buffer.data = value.to(buffer.device)
+        try:
+            yield
+        finally:
+            self._boundary.inside = inside
+            for buffer, place in rounded.items():
+                buffer.data = place.copy_(buffer)
 
     def undo(self) -> None:
         """Restore the buffers and the calls. The weights come back through the shard view."""

@@ -1,10 +1,11 @@
 """The questions that an engine answers. The defaults describe a module that every rank holds whole."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,13 @@ def unused_parameters_error(names: Sequence[str]) -> RuntimeError:
     return RuntimeError(
         f"The backward pass did not reach {which} on this rank. If that is intended, pass find_unused_parameters=True "
         "to the strategy's class, or freeze them."
+    )
+
+
+def plain_backward_error() -> RuntimeError:
+    return RuntimeError(
+        "These gradients come from a plain `loss.backward()`, so they were not scaled or averaged over ranks. "
+        "Call `self.manual_backward(loss)`."
     )
 
 
@@ -40,6 +48,10 @@ class Engine:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.wrapped = False
+        # Whether the parameters hold whole tensors for a while, which forward must use as they are.
+        self.aside = False
+        # Closed when the engine lets go of the module, with no collective. Also after half a `wrap`.
+        self.until_release = ExitStack()
 
     # How to wrap and unwrap
 
@@ -50,14 +62,17 @@ class Engine:
         self.casting = casting
         if lazy := [name for name, param in module.named_parameters() if nn.parameter.is_lazy(param)]:
             raise ValueError(f"The parameters {lazy} have no shape yet. Run one forward pass before training.")
+        dense = [param for param in module.parameters() if param.layout == torch.strided]
+        self._strides = {param: torch.empty_like(param, device="meta").stride() for param in dense}
         if self.broadcast_at_start:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
-            self.ranks.broadcast(self._synced(chain(module.named_parameters(), module.named_buffers())))
+            self.ranks.broadcast(self.synced(chain(module.named_parameters(), module.named_buffers())))
         self.cast = CastModule(module, Casting())
         try:
             for stage in self.wrap_order:
                 getattr(self, f"wrap_{stage}")()
         except BaseException:
+            self.until_release.close()
             for param, original in self.cast.originals.items():
                 param.data = original
             self.cast.undo()
@@ -69,6 +84,7 @@ class Engine:
             if shard.master is not None and shard.has_own_master:
                 shard.master.data = shard.master.data.cpu()  # only checkpoints and `unwrap` read it
         self.wrapped = True
+        RUNNING.add(self)
 
     def wrap_cast(self) -> None:
         self.cast = CastModule(self.module, self.casting)
@@ -78,6 +94,7 @@ class Engine:
 
     def release(self) -> None:
         """Take the engine's hooks off the module, with no collective."""
+        self.until_release.close()
 
     @torch.no_grad()
     def unwrap(self, *, together: bool = True) -> None:
@@ -89,24 +106,32 @@ class Engine:
         if not self.wrapped:
             return
         self.wrapped = False
+        RUNNING.discard(self)
         self.release()
         self.model = self.module
         self.view.read_weights(self.view)
         for shard in self.view:
-            shard.weight.grad = None
-            if not self.view.plain:
-                self._restore(shard, together)
+            shard.param.grad = None
+            if self.view.plain:
+                continue
+            self.restore(shard, together)
+            if shard.master is not None:  # from now on it only tells the shape of this rank's optimizer state
+                shard.master = torch.empty_like(shard.master, device="meta") if self.view.pieces else shard.param
+            shard.weight = shard.param
         self.cast.undo()
 
-    def _restore(self, shard: Shard, together: bool) -> None:
+    def restore(self, shard: Shard, together: bool) -> None:
         if together:
             value = self.view.gather(shard, shard.master, shard.dtype)
         else:
-            value = shard.weight if shard.master is None else shard.master
+            value = shard.param.to(shard.dtype, copy=True, memory_format=torch.contiguous_format)
+            if shard.master is not None:
+                shard.cut(value).copy_(shard.master)
         # New storage, as the weight may be a view of an engine's flat buffer.
-        shard.param.data = torch.empty_like(shard.param, dtype=shard.dtype).copy_(value)
-        if shard.master is not None:
-            shard.master = shard.param
+        shard.param.data = self.new_storage(shard, self._strides[shard.param]).copy_(value)
+
+    def new_storage(self, shard: Shard, strides: tuple[int, ...]) -> Tensor:
+        return torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device=shard.param.device)
 
     # What this rank holds
 
@@ -141,8 +166,14 @@ class Engine:
 
     # When gradients travel
 
+    def refresh_wrapper(self) -> None:
+        """May replace `model`. Called before each training forward, and before `no_sync` is entered."""
+
     def before_forward(self) -> None:
-        """Called before each training forward."""
+        """Called once before each training step of the user's."""
+
+    def after_forward(self, backward_follows: bool) -> None:
+        """Called when the user's training step has returned."""
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Around forward and backward: gradients may stay on this rank."""
@@ -160,11 +191,38 @@ class Engine:
         """From the masters to the weights that forward uses, on every rank."""
         self.view.write_weights(shards)
 
+    def after_step(self) -> None:
+        """Called after each optimizer step, taken or skipped."""
+
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
         if self.broadcast_buffers:
-            self.ranks.broadcast(self._synced(self.module.named_buffers()))
+            self.ranks.broadcast(self.synced(self.module.named_buffers()))
 
-    def _synced(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+    # Using the module outside training
+
+    def check_ranks(self) -> None:
+        """Raise if ranks have come apart. Called on every rank before the weights are evaluated, saved or returned."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Around a validation, test or prediction loop."""
+        return nullcontext()
+
+    def after_evaluation_step(self) -> None:
+        """Ranks may have made different calls to the module within the step."""
+
+    def standing_aside(self) -> AbstractContextManager[None]:
+        """Around the time that `aside` is set."""
+        return self.cast.paused()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The module's state dict, with the weights as this rank holds them."""
+        return self.module.state_dict()
+
+    def synced(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
         return [tensor for name, tensor in named if name not in ignored]
+
+
+# The engines that have a module wrapped.
+RUNNING: WeakSet[Engine] = WeakSet()

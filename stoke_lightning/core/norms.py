@@ -31,7 +31,7 @@ def _local_norm(tensors: list[Tensor], order: float, dtype: torch.dtype, device:
         norms += torch._foreach_norm(half, order, dtype=torch.float32)  # the norm itself may not fit in fp16
     if not norms:
         return torch.zeros((), dtype=dtype, device=device)
-    return torch.linalg.vector_norm(torch.stack(norms), order).to(dtype)
+    return torch.linalg.vector_norm(torch.stack(norms), order).to(device, dtype)
 
 
 @torch.no_grad()
@@ -48,7 +48,9 @@ def clip_by_value(shards: Sequence[Shard], limit: float) -> None:
 
 
 def multiply(tensors: list[Tensor], factor: Tensor) -> None:
-    """Scale in place by a factor that stays on the device."""
+    """Scale in place by a factor that stays on the device, unless the tensors are offloaded."""
+    if tensors and not factor.is_cpu:
+        factor = factor.to(tensors[0].device)
     full = [tensor for tensor in tensors if tensor.dtype not in HALF_TYPES]
     if full:
         torch._foreach_mul_(full, factor)

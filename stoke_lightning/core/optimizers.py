@@ -1,6 +1,7 @@
 """What the step must know about particular optimizers."""
 
 import inspect
+import re
 import warnings
 
 import torch
@@ -10,6 +11,10 @@ from stoke_lightning.core.shards import ShardView
 
 # Their update of one tensor depends on statistics of all the others. Known by name, as their packages are optional.
 _WHOLE_MODEL_OPTIMIZERS = ("Prodigy", "DAdapt", "FusedLAMB", "FusedMixedPrecisionLamb")
+# Their update of one element depends on the shape or the norm of its tensor.
+_WHOLE_TENSOR_OPTIMIZERS = re.compile(
+    "adafactor|muon|lamb$|lamb[^d]|lars|larc|shampoo|soap|galore|novograd|^adamp$|^sgdp$|^came$|^sm3$|sparseadam", re.I
+)
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -35,6 +40,11 @@ def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None
         raise ValueError(
             f"{name} needs all parameters on one rank, and this strategy shards them. Use strategy='stoke_ddp'."
         )
+    if view.pieces and any(_WHOLE_TENSOR_OPTIMIZERS.search(cls.__name__) for cls in type(optimizer).__mro__):
+        raise ValueError(
+            f"{name} needs whole tensors, and this strategy cuts them up. Use strategy='stoke_oss_sddp', which shards "
+            "tensor by tensor."
+        )
     if needs_closure(optimizer) and (scaled or view.masters):
         raise ValueError(
             f"{name} evaluates the loss several times in a step, which loss scaling and master weights do not allow. "
@@ -52,6 +62,12 @@ def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None
             )
 
 
+def is_elementwise(key: str, value: object, shape: torch.Size) -> bool:
+    """Whether an entry of a parameter's optimizer state is laid out like a tensor of this shape."""
+    scalar = key == "step" or (key in ("mu_product", "eta", "mu") and not shape)  # torch's counters
+    return isinstance(value, torch.Tensor) and value.shape == shape and not value.is_sparse and not scalar
+
+
 def adopt_state(optimizer: Optimizer, view: ShardView) -> None:
     """Fit the state that an optimizer made before its first step (Adagrad does) to this rank's masters."""
     for shard in view.of(optimizer):
@@ -60,6 +76,6 @@ def adopt_state(optimizer: Optimizer, view: ShardView) -> None:
             continue
         state = optimizer.state.get(shard.param, {})
         for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.shape == shard.shape and key != "step":
+            if is_elementwise(key, value, shard.shape):
                 dtype = shard.master.dtype if value.is_floating_point() else value.dtype
-                state[key] = shard.cut(value).to(shard.weight.device, dtype, copy=bool(shard.spans))
+                state[key] = shard.cut(value).to(shard.state_device, dtype, copy=bool(shard.spans))

@@ -1,7 +1,8 @@
 """The collectives that shared code may use, whichever library carries them."""
 
+import time
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,8 +27,16 @@ class Ranks:
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite the tensors with those of rank `source`."""
 
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """The ranks' flat tensors, end to end."""
+        return tensor
+
     def all_gather_object(self, value: T) -> list[T]:
         return [value]
+
+    def all_failed(self) -> bool:
+        """After an exception: whether every rank stopped at the same collective, so that more of them are safe."""
+        return True
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether some rank set it. Waits for the device."""
@@ -39,6 +48,7 @@ class TorchRanks(Ranks):
     """The default process group of `torch.distributed`."""
 
     _BROADCAST_BUCKET_BYTES = 32 * 2**20
+    _FAILURE_WAIT_SECONDS = 3
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -61,3 +71,23 @@ class TorchRanks(Ranks):
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        joined = tensor.new_empty(self.size * tensor.numel())
+        dist.all_gather(list(joined.view(self.size, -1)), tensor)
+        return joined
+
+    def all_failed(self) -> bool:
+        # Through the store, which a rank that is still in a collective does not disturb.
+        group: Any = dist.group.WORLD
+        key, deadline = f"stoke/{group._get_sequence_number_for_group()}", time.monotonic() + self._FAILURE_WAIT_SECONDS
+        store = dist.distributed_c10d._get_default_store()
+        try:
+            count = store.add(key, 1)
+            while count < self.size and time.monotonic() < deadline:
+                time.sleep(0.01)
+                count = store.add(key, 0)
+            # The first verdict stands, so a rank that comes late does not go on alone.
+            return store.compare_set(f"{key}/all", "", str(count == self.size)) == b"True"
+        except dist.DistError:  # the rank that hosted the store is gone
+            return False

@@ -13,6 +13,8 @@ from stoke_lightning.core.ranks import Ranks
 class _Scale:
     value: Tensor
     clean_steps: Tensor
+    # Overflows that left the scale alone since it last grew.
+    forgiven: Tensor
 
 
 @dataclass
@@ -31,6 +33,8 @@ class LossScaler:
     min_scale: float | None = None
     max_scale: float | None = None
     per_loss: bool = False
+    # The scale backs off from this overflow on, counted from its last growth.
+    hysteresis: int = 1
 
     _device: torch.device = field(default=torch.device("cpu"), init=False)
     _scales: list[_Scale] = field(default_factory=list, init=False)
@@ -56,7 +60,7 @@ class LossScaler:
     def to(self, device: torch.device) -> None:
         self._device = device
         # Copies, as spawned ranks get CPU tensors in memory that they all share.
-        self._scales = [_Scale(s.value.to(device).clone(), s.clean_steps.to(device).clone()) for s in self._scales]
+        self._scales = [_Scale(*(t.to(device).clone() for t in vars(scale).values())) for scale in self._scales]
         self._current, self._blame = 0, {}
 
     def switch(self, loss_index: int) -> Tensor:
@@ -71,12 +75,12 @@ class LossScaler:
 
     def check(self, grads: list[Tensor], unscale: bool = False) -> Tensor:
         """1.0 if a gradient on this rank is not finite, else 0.0."""
-        found = torch.zeros((), dtype=torch.float32, device=self._device)
-        factor = self.scale.reciprocal() if unscale else torch.ones_like(found)
+        found = torch.zeros((), dtype=torch.float32, device=grads[0].device if grads else self._device)  # if offloaded
+        factor = self.scale.reciprocal().to(found.device) if unscale else torch.ones_like(found)
         grads = [torch.view_as_real(grad) if grad.is_complex() else grad for grad in grads]
         for dtype in {grad.dtype for grad in grads}:
             torch._amp_foreach_non_finite_check_and_unscale_([g for g in grads if g.dtype == dtype], found, factor)
-        return found
+        return found.to(self._device)
 
     def update(self, overflow: Tensor, ranks: Ranks) -> Tensor:
         """Adapt the scale after a step. Returns the factor that brings gradients that are still scaled to it."""
@@ -84,6 +88,7 @@ class LossScaler:
         if self.dynamic:
             for index, overflowed in self._verdicts(overflow, ranks).items():
                 scale = self._scales[index]
+                earlier = scale.value.clone() if self.hysteresis > 1 else None
                 torch._amp_update_scale_(
                     scale.value,
                     scale.clean_steps,
@@ -92,6 +97,10 @@ class LossScaler:
                     self.backoff_factor,
                     self.growth_interval,
                 )
+                if earlier is not None:
+                    forgive = (overflowed > 0) & (scale.forgiven < self.hysteresis - 1)
+                    scale.forgiven = (scale.forgiven + forgive) * (scale.value <= earlier)
+                    scale.value.copy_(torch.where(forgive, earlier, scale.value))
                 self._bound(scale.value)
         self._blame = {}
         return self.scale / before
@@ -115,19 +124,28 @@ class LossScaler:
         # At zero, unscaling would turn gradients that passed the check into NaN.
         return value.clamp_(self.min_scale or torch.finfo(torch.float32).tiny, self.max_scale)
 
-    def _new_scale(self, value: float, clean_steps: int) -> _Scale:
+    def _new_scale(self, value: float, clean_steps: int, forgiven: int = 0) -> _Scale:
         return _Scale(
             self._bound(torch.full((), value, dtype=torch.float32, device=self._device)),
             torch.full((), clean_steps, dtype=torch.int32, device=self._device),
+            torch.full((), forgiven, dtype=torch.int32, device=self._device),
         )
 
     def state_dict(self) -> list[dict[str, Any]]:
         """One entry for each loss. A static scale is a setting, so it has none."""
-        return [{"scale": float(s.value), "clean_steps": int(s.clean_steps)} for s in self._scales if self.dynamic]
+        return [
+            {"scale": float(s.value), "clean_steps": int(s.clean_steps)}
+            | ({"forgiven": int(s.forgiven)} if self.hysteresis > 1 else {})
+            for s in self._scales
+            if self.dynamic
+        ]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         if self.dynamic and state:
             # torch grows the scale when the count equals the interval, which may be shorter than in the saved run.
             most = self.growth_interval - 1
             entries = state if self.per_loss else state[:1]
-            self._scales = [self._new_scale(entry["scale"], min(entry["clean_steps"], most)) for entry in entries]
+            self._scales = [
+                self._new_scale(entry["scale"], min(entry["clean_steps"], most), entry.get("forgiven", 0))
+                for entry in entries
+            ]

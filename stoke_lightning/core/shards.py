@@ -31,7 +31,7 @@ class Shard:
     dtype: torch.dtype
     # The user's parameter, by which optimizers know it.
     param: nn.Parameter
-    # What forward uses here, and where backward leaves the gradient.
+    # What forward uses, or this rank's piece of it if the engine cuts tensors up.
     weight: Tensor
     # The part that the optimizer updates here: `weight` itself, a more precise copy, or None if no part is held.
     master: Tensor | None
@@ -49,18 +49,18 @@ class Shard:
         return self.master is not None and self.master is not self.weight
 
     @property
+    def state_device(self) -> torch.device:
+        """Where the optimizer works. The master of a frozen parameter only waits on the host."""
+        return (self.master if self.trains and self.master is not None else self.weight).device
+
+    @property
     def grad(self) -> Tensor | None:
-        return self.weight.grad
+        """It lies on the user's parameter under every engine, so `zero_grad` and users' hooks reach the real one."""
+        return self.param.grad
 
     def cast_grad(self, dtype: torch.dtype) -> None:
-        """Change the gradient's type. It stays on the weight, so that users' hooks read and edit the real one."""
-        grad = self.weight.grad
-        if grad is None or grad.dtype == dtype:
-            return
-        # torch checks a gradient's type on assignment only. The carrier is new since `grad` may be an engine's bucket.
-        carrier = grad.new_empty(grad.shape, dtype=self.weight.dtype) if grad.is_sparse else self.weight.data
-        self.weight.grad = carrier
-        carrier.data = grad.to(dtype)
+        if self.grad is not None and self.grad.dtype != dtype:
+            put_grad(self.param, self.grad.to(dtype))
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that has the parameter's shape."""
@@ -68,6 +68,21 @@ class Shard:
         if self.master.shape == whole.shape:
             return whole
         return whole.reshape(-1)[self.offset : self.offset + self.master.numel()].view(self.master.shape)
+
+
+def put_grad(param: Tensor, grad: Tensor) -> None:
+    """Assign a gradient of any shape, type and device. torch checks these on assignment only."""
+    if (grad.shape, grad.dtype, grad.device) == (param.shape, param.dtype, param.device):
+        param.grad = grad
+    else:
+        param.grad = carrier = grad.new_empty(grad.shape, dtype=param.dtype) if grad.is_sparse else param.data
+        carrier.data = grad
+
+
+def even_spans(first: int, numel: int, share: int, ranks: int) -> list[Span]:
+    """Each rank's part, maybe empty, of a tensor that starts at `first` in a buffer that is cut every `share`."""
+    edges = [min(max(rank * share - first, 0), numel) for rank in range(ranks + 1)]
+    return [Span(rank, edges[rank], edges[rank + 1]) for rank in range(ranks)]
 
 
 def gradients(shards: Iterable[Shard]) -> list[Tensor]:
@@ -86,8 +101,12 @@ def gradients(shards: Iterable[Shard]) -> list[Tensor]:
 class ShardView:
     """Every shard of a module, in the module's order, which is the same on all ranks."""
 
-    def __init__(self, shards: Iterable[Shard], ranks: Ranks, casting: Casting, *, whole_gradients: bool) -> None:
+    def __init__(
+        self, shards: Iterable[Shard], ranks: Ranks, casting: Casting, *, whole_gradients: bool, pieces: bool = False
+    ) -> None:
         self.ranks = ranks
+        # Whether masters are flat pieces of their parameters. Every rank then has one of each, which may be empty.
+        self.pieces = pieces
         # Whether each rank has the whole of every gradient once the reduction is finished.
         self.whole_gradients = whole_gradients
         # Whether masters are apart from the weights. Unlike `Shard.has_own_master`, all ranks agree on it.
@@ -126,8 +145,15 @@ class ShardView:
         if not shard.spans:
             assert part is not None
             return part.detach().to(dtype)
+        share = shard.spans[0].stop
+        if self.ranks.size > 1 and [*shard.spans] == even_spans(0, shard.shape.numel(), share, self.ranks.size):
+            assert part is not None
+            if share * self.ranks.size < 2 * shard.shape.numel():
+                padded = torch.zeros(share, dtype=dtype, device=self.ranks.device)
+                padded[: part.numel()] = part
+                return self.ranks.all_gather(padded)[: shard.shape.numel()].view(shard.shape)
         whole = torch.empty(shard.shape, dtype=dtype, device=self.ranks.device)
-        for span in shard.spans:
+        for span in (span for span in shard.spans if span.start < span.stop):
             piece = whole.view(-1)[span.start : span.stop]
             if span.rank == self.ranks.rank:
                 assert part is not None
@@ -162,7 +188,7 @@ class ShardView:
         for group, pairs in zip(optimizer.param_groups, held, strict=True):
             group["params"] = [master for _, master in pairs]
         for shard, master in apart:
-            if shard.has_own_master and shard.grad is not None:
+            if shard.grad is not None:
                 # A user's hook may have assigned one in the weight's type.
                 master.grad = shard.grad.to(master)
         _move_state(optimizer, [(shard.param, master) for shard, master in apart])
@@ -172,9 +198,8 @@ class ShardView:
             for group, params in zip(optimizer.param_groups, visible, strict=True):
                 group["params"] = params
             _move_state(optimizer, [(master, shard.param) for shard, master in apart])
-            for shard, master in apart:
-                if shard.has_own_master:
-                    master.grad = None
+            for _, master in apart:
+                master.grad = None
 
 
 def _move_state(optimizer: Optimizer, moves: list[tuple[Tensor, Tensor]]) -> None:

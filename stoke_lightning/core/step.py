@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from stoke_lightning.core import norms
-from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.engine import Engine, plain_backward_error
 from stoke_lightning.core.fusing import can_fuse, fused, is_fused
 from stoke_lightning.core.optimizers import adopt_state, check_optimizer, may_read_loss
 from stoke_lightning.core.scaler import LossScaler
@@ -120,6 +120,7 @@ class OptimizerStep:
                 self._update_or_skip(optimizer, overflow, fuse, kwargs)
         self._prepared.pop(optimizer, None)
         self.step_count += 1
+        self.engine.after_step()
         return loss
 
     def prepare(self, optimizer: Optimizer) -> list[Shard]:
@@ -128,10 +129,7 @@ class OptimizerStep:
             return self._prepared[optimizer]
         shards = self._prepared[optimizer] = self.view.of(optimizer)
         if not self._saw_backward and (self._converts or self.engine.ranks.size > 1) and gradients(shards):
-            raise RuntimeError(
-                "These gradients come from a plain `loss.backward()`, so they were not scaled or averaged over ranks. "
-                "Call `self.manual_backward(loss)`."
-            )
+            raise plain_backward_error()
         self.engine.finish_reduction()
         if self._converts:
             self._make_raw(self._prepared_shards.intersection(shards))  # those that another optimizer shares

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoke_lightning._settings import checked, choice, flag
+from stoke_lightning._settings import checked, choice, flag, optional_dtype
 from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
@@ -66,15 +66,12 @@ class StokeApexPrecision(StokePrecision):
             self.autocast_dtype, self.cpu_fp32_operations = torch.float16, (*UNSUPPORTED, *SENSITIVE)
         level = _LEVELS[self.opt_level]
 
-        outputs = torch.float32 if level.half_weights else None
-        if cast_model_outputs is not None:
-            spelling = str(cast_model_outputs).removeprefix("torch.")
-            outputs = getattr(torch, choice("cast_model_outputs", spelling, _OUTPUT_TYPES))
+        outputs = optional_dtype("cast_model_outputs", cast_model_outputs, _OUTPUT_TYPES)
         self.casting = Casting(
             weights=torch.float16 if level.half_weights else None,
             masters=self._weight_setting("master_weights", master_weights),
             keep_batchnorm=self._weight_setting("keep_batchnorm_fp32", keep_batchnorm_fp32),
-            outputs=outputs,
+            outputs=outputs or (torch.float32 if level.half_weights else None),
         )
 
         least, most = scale_bounds("min_loss_scale", min_loss_scale, "max_loss_scale", max_loss_scale)

@@ -74,9 +74,9 @@ class StokePrecision(Precision):
         cleanup.callback(lambda: engine.unwrap(together=not trainer.interrupted))
         engine.wrap(module, optimizers, casting)
         self.run.engine, self.run.fitting = engine, trainer.state.fn == TrainerFn.FITTING
-        if casting.weights is not None:
+        if engine.casting.weights is not None:
             cleanup.callback(_lightning.set_dtype, module, module.dtype)  # type: ignore[arg-type]
-            _lightning.set_dtype(module, casting.weights)
+            _lightning.set_dtype(module, engine.casting.weights)
         if self.cpu_fp32_operations and self._device_type == "cpu":
             cleanup.enter_context(fp32_operations(self.cpu_fp32_operations))
         return cleanup

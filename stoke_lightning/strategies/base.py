@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -16,12 +17,14 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import flag, norm_order
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.meta import Blanks
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision, ranks_of
@@ -45,17 +48,50 @@ def holds_whole_module(strategy: Strategy) -> bool:
     return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not isinstance(strategy, others)
 
 
+def _refuse_a_sharded_module(module: LightningModule) -> None:
+    for name, param in module.named_parameters():
+        if (
+            type(param).__name__ in ("DTensor", "FlatParameter")
+            or hasattr(param, "ds_id")
+            or hasattr(param, "_is_sharded")
+        ):
+            raise ValueError(
+                f"{name!r} is sharded already, and a Stoke strategy shards the module itself. Build it plainly and "
+                "pass strategy='stoke_fsdp', whose `units` setting names the modules to shard."
+            )
+
+
 class StokeStrategy(Strategy):
     """A subclass also derives from the Lightning strategy that starts its processes, and supplies `make_engine`."""
 
     strategy_name: str
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
-    _layer_cleanup: ExitStack | None = None
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.until_teardown = ExitStack()
+        self._evaluation = ExitStack()
+        self._blanks = Blanks()
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         """The engine for one `fit`."""
         return Engine(ranks)
+
+    def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        """The engine for one `validate`, `test` or `predict`."""
+        return Engine(ranks)
+
+    def host_tensor(self, like: Tensor) -> Tensor:
+        """Storage for a parameter that was built on the meta device."""
+        return torch.empty_like(like, device="cpu")
+
+    def building(self) -> AbstractContextManager[None]:
+        """Around code that makes or fills the whole parameters of the plain module."""
+        return nullcontext()
+
+    def read_checkpoint(self, path: str | Path, weights_only: bool) -> dict[str, Any]:
+        return super().load_checkpoint(path, weights_only=weights_only)
 
     def check_devices(self) -> None:
         """Raise if the strategy cannot use the devices that the Trainer gave it."""
@@ -83,57 +119,86 @@ class StokeStrategy(Strategy):
         assert self.accelerator is not None and self.lightning_module is not None
         self.accelerator.setup(trainer)
         module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
-        precision.prepare_module(module)
+        _refuse_a_sharded_module(module)
+        self._allocate()
+        with self.building():
+            self._blanks.initialise(module)
+            precision.prepare_module(module)
         self.model_to_device()
         if trainer.state.fn != TrainerFn.FITTING:
-            precision.start(trainer, Engine(ranks), [])
+            precision.start(trainer, self.make_evaluation_engine(ranks, module), [])
             return
-        self._layer_cleanup = ExitStack()
-        self.prepare_layers(ranks, self._layer_cleanup)
+        self.prepare_layers(ranks, self.until_teardown)
         self.setup_optimizers(trainer)
         _lightning.optimizers_to_device(self.optimizers, self.root_device)
         precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
         precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
 
+    def _allocate(self) -> None:
+        assert self.lightning_module is not None
+        self._blanks.allocate(self.lightning_module, self.host_tensor)
+
     def teardown(self) -> None:
         self.model = self.lightning_module
+        self._stop_evaluating()
         # First, since gathering the masters needs the module on its device.
-        self.precision_plugin.teardown()
-        cleanup, self._layer_cleanup = self._layer_cleanup, None
-        if cleanup is not None:
-            cleanup.close()
+        with self.until_teardown:
+            self.precision_plugin.teardown()
         super().teardown()
 
     # Running steps
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
-        self._before_forward()  # the engine may replace its wrapper, and that must not happen inside `no_sync`
+        self._refresh_wrapper()  # which must not happen inside `no_sync`
         return self.engine.no_sync()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_forward()
-        module = self.engine.module
+        self._refresh_wrapper()
+        self.engine.before_forward()
+        module: Any = self.engine.module
         # Lightning reaches `training_step` through a wrapper by replacing `forward`, and leaves a bound method there.
         with nullcontext() if self.model is module else _lightning.overriding(module, forward=module.forward):
-            return super().training_step(*args, **kwargs)
+            output = super().training_step(*args, **kwargs)
+        self.engine.after_forward(backward_follows=module.automatic_optimization and output is not None)
+        return output
 
-    def _before_forward(self) -> None:
-        self.engine.before_forward()
+    def _refresh_wrapper(self) -> None:
+        self.engine.refresh_wrapper()
         self.model = self.engine.model
+
+    def on_train_end(self) -> None:
+        self.engine.check_ranks()
+        self.engine.sync_buffers()
 
     # Evaluation bypasses the wrapper: it has no gradients to reduce, and ranks may run different numbers of batches.
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
         with self.precision_plugin.val_step_context():
-            return self.lightning_module.validation_step(*args, **kwargs)
+            return self._evaluated(self.lightning_module.validation_step(*args, **kwargs))
 
-    def on_validation_start(self) -> None:
-        self.engine.sync_buffers()
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluated(super().test_step(*args, **kwargs))
 
-    def on_train_end(self) -> None:
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluated(super().predict_step(*args, **kwargs))
+
+    def _evaluated(self, output: Any) -> Any:
+        self.engine.after_evaluation_step()
+        return output
+
+    def _start_evaluating(self) -> None:
+        """Lightning calls it after the callbacks, which may have put other weights in."""
+        self.engine.check_ranks()
         self.engine.sync_buffers()
+        self._evaluation.enter_context(self.engine.evaluating())
+
+    def _stop_evaluating(self) -> None:
+        self._evaluation.close()
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluating
+    on_validation_end = on_test_end = on_predict_end = _stop_evaluating
 
     # Checkpoints
 
@@ -141,7 +206,9 @@ class StokeStrategy(Strategy):
         return self.stoke_precision.run.module_state(self)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.stoke_precision.run.load_module_state(self, checkpoint, strict)
+        self._allocate()
+        with self.building():
+            self.stoke_precision.run.load_module_state(self, checkpoint, strict)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self.stoke_precision.run.optimizer_state(optimizer)
@@ -154,6 +221,6 @@ class StokeStrategy(Strategy):
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+        checkpoint = self.read_checkpoint(checkpoint_path, weights_only is not False)
         section_to_read(checkpoint, source=str(checkpoint_path))
         return checkpoint

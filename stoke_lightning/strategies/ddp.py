@@ -55,7 +55,7 @@ class DDPEngine(Engine):
     def release(self) -> None:
         self.model._remove_autograd_hooks()
 
-    def before_forward(self) -> None:
+    def refresh_wrapper(self) -> None:
         # DDP never reduces a parameter that was frozen when it was built, and waits for one that is frozen later.
         if self.model.find_unused_parameters:
             stale = any(param.requires_grad for param in self._left_out)

@@ -78,8 +78,17 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         assert self.cluster_environment is not None
         reset_seed()
         self.set_world_ranks()
-        one_machine = self.num_nodes == 1 and self.world_size == self.num_processes
-        self.group_settings.connect(self.cluster_environment, self.process_group_backend, self.root_device, one_machine)
+        backend = self.process_group_backend
+        self.group_settings.connect(self.cluster_environment, backend, self.root_device, self.on_one_machine)
+
+    @property
+    def on_one_machine(self) -> bool:
+        return self.num_nodes == 1 and self.world_size == self.num_processes
+
+    def window_settings(self, module: LightningModule) -> dict[str, Any]:
+        """The arguments of a `WindowEngine`."""
+        finds_unused = self.finds_unused(module)
+        return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "find_unused": finds_unused}
 
     def finds_unused(self, module: LightningModule) -> bool:
         """With several optimizers or losses, a backward pass rarely reaches every parameter."""

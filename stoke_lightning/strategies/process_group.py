@@ -4,8 +4,8 @@ import atexit
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from stoke_lightning import _lightning
 from stoke_lightning._settings import integer, passed_on, positive
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 _URL_SCHEMES = ("env://", "tcp://", "file://")
 _RESERVED = {
     **dict.fromkeys(("backend", "init_method", "timeout", "store"), "the strategy has its own settings for that"),
@@ -66,7 +66,7 @@ class ProcessGroupSettings:
             self._adopt(cluster)
             return
         arguments = {"rank": cluster.global_rank(), "world_size": cluster.world_size(), "timeout": self.timeout}
-        with _on_loopback(one_machine):
+        with on_loopback(one_machine):
             dist.init_process_group(
                 backend,
                 **arguments,  # type: ignore[arg-type]
@@ -94,7 +94,7 @@ class ProcessGroupSettings:
         if launcher_hosts_store and self.address is None and port == cluster.main_port:
             return {"init_method": "env://"}
 
-        address = self.address or (_LOOPBACK if one_machine else cluster.main_address)
+        address = self.address or (LOOPBACK if one_machine else cluster.main_address)
         hosts = cluster.global_rank() == 0 and not (launcher_hosts_store and port == cluster.main_port)
         # torch's store listens on every interface unless it is handed a socket.
         listener = _listen(address, port) if hosts and one_machine else None
@@ -115,14 +115,22 @@ def _listen(address: str, port: int) -> int:
         ) from error
 
 
-@contextmanager
-def _on_loopback(one_machine: bool) -> Iterator[None]:
+def on_loopback(one_machine: bool) -> AbstractContextManager[None]:
     """Keep the sockets of gloo and NCCL off the network, unless the user chose an interface."""
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform) if one_machine else None
-    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if interface and name not in os.environ]
-    os.environ.update(dict.fromkeys(names, interface or ""))
+    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+    return environment(dict.fromkeys(names, interface) if interface else {})
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables that a library reads as it starts, and keep them from the processes that start later."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        for name in names:
-            del os.environ[name]
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

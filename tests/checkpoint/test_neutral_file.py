@@ -95,6 +95,13 @@ RING = [
     (3, "stoke_oss_sddp", None),
     (1, "auto", None),
     (2, "stoke_ddp", "stoke_amp"),
+    (3, "stoke_fsdp", None),
+    (2, "stoke_deepspeed_zero2", None),
+    (3, "stoke_deepspeed_zero3", "stoke_deepspeed"),
+    (2, "stoke_horovod", None),
+    (3, "stoke_fairscale_fsdp", None),
+    (1, "stoke_deepspeed_zero1", None),
+    (2, "stoke_deepspeed", None),
 ]
 
 

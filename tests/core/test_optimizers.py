@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
-from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, fit, make_trainer
+from tests.support.training import OSS, PIECES, STRATEGIES, Model, assert_identical, assert_matches, fit, make_trainer
 
 
 class Wrapper(torch.optim.Optimizer):
@@ -111,10 +111,20 @@ class Complex(Model):
         return torch.optim.SGD(self.parameters(), lr=0.25)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp", *OSS, "stoke_horovod"])
 def test_complex_parameters_under_loss_scaling(run, strategy):
     for state in run(fit, strategy, "stoke_amp", model=Complex, max_steps=2):
         torch.testing.assert_close(state["phase"], torch.tensor([0.25 + 0.5j]))
+
+
+def refuse_complex(strategy):
+    with pytest.raises(ValueError, match=r"complex.*Use strategy='stoke_oss_sddp'"):
+        fit(strategy, model=Complex)
+
+
+@pytest.mark.parametrize("strategy", [*PIECES, "stoke_deepspeed"])
+def test_complex_parameters_are_refused_where_the_engine_has_no_such_type(run, strategy):
+    run(refuse_complex, strategy)
 
 
 class SharesMemory(Model):
@@ -130,6 +140,8 @@ def refuse_shared_memory(strategy, precision):
     return snapshot(model.net)
 
 
-@pytest.mark.parametrize(("strategy", "precision"), [("stoke_oss_sddp", None), ("stoke_single", "stoke_apex_o2")])
+@pytest.mark.parametrize(
+    ("strategy", "precision"), [*((s, None) for s in ("stoke_oss_sddp", *PIECES)), ("stoke_single", "stoke_apex_o2")]
+)
 def test_parameters_tied_only_by_memory_are_refused_where_they_would_come_apart(run, strategy, precision):
     assert_identical(snapshot(SharesMemory().net), *run(refuse_shared_memory, strategy, precision))

@@ -14,14 +14,17 @@ from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot,
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
     DISTRIBUTED,
+    PIECES,
     SHARDED,
     STRATEGIES,
+    ZERO,
     Model,
     assert_identical,
     assert_matches,
     fit,
     make_trainer,
     tolerance,
+    whole_snapshot,
 )
 
 
@@ -75,7 +78,7 @@ class Overflows(Model):
         average = self.trainer.callbacks[0]
         self.history.append(
             {
-                "weights": snapshot(self.net),
+                "weights": whole_snapshot(self.net),
                 "average": average.averaged_state_dict(self),
                 "updates": average.updates,
                 "scheduler": self.lr_schedulers().last_epoch,
@@ -208,7 +211,7 @@ class Unfreezes(Model):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
 def test_unfreezing_and_freezing_during_a_fit(run, strategy, precision):
     recipe = Recipe(accumulate=2)
     reference = train(recipe, before_batch=unfreeze)
@@ -225,7 +228,7 @@ class UsesLBFGS(Model):
         return lbfgs(self.net)
 
 
-@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp"])
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp", "stoke_horovod"])
 def test_lbfgs_follows_the_loss_of_all_ranks(run, strategy):
     net = Net().double()
     optimizer = lbfgs(net)
@@ -240,6 +243,11 @@ def test_lbfgs_follows_the_loss_of_all_ranks(run, strategy):
         optimizer.step(closure)
     for state in run(fit, strategy, "64-true", Recipe(batches=3, epochs=1), model=UsesLBFGS):
         torch.testing.assert_close(state, snapshot(net))
+
+
+class UsesAdafactor(Model):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
 
 
 class StrayParameter(Model):
@@ -259,6 +267,7 @@ def refused(strategy, precision, model, message):
     ("strategy", "precision", "model", "message"),
     [
         *((strategy, None, UsesLBFGS, "LBFGS needs all parameters.*stoke_ddp") for strategy in SHARDED),
+        *((strategy, "stoke_apex_o2", UsesAdafactor, "Adafactor needs whole.*stoke_oss_sddp") for strategy in PIECES),
         ("stoke_single", "stoke_amp", UsesLBFGS, "LBFGS evaluates the loss.*stoke_bf16"),
         *((strategy, None, StrayParameter, r"shape \(5,\).*Register it") for strategy in DISTRIBUTED),
     ],

@@ -3,7 +3,7 @@ import math
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
-from stoke_lightning import StokeAMPPrecision, StokeApexPrecision
+from stoke_lightning import StokeAMPPrecision, StokeApexPrecision, StokeDeepSpeedPrecision
 from tests.support.logs import logged
 from tests.support.oracle import Recipe
 from tests.support.training import Model, make_trainer
@@ -32,6 +32,14 @@ class Overflows(Model):
         (StokeAMPPrecision(static_scale=8), {1}, [8] * 6),
         (StokeApexPrecision(min_loss_scale=2**14), {0, 1, 2}, [32768, 16384, 16384, 16384, 16384, 16384]),
         (StokeApexPrecision(max_loss_scale=256), {3}, [256, 256, 256, 128, 128, 128]),
+        (StokeDeepSpeedPrecision(initial_scale_power=3, min_loss_scale=2), {0, 1, 2}, [4, 2, 2, 2, 2, 2]),
+        (StokeDeepSpeedPrecision(initial_scale_power=3, hysteresis=2), {0, 2, 3}, [8, 8, 4, 2, 2, 2]),
+        (
+            StokeDeepSpeedPrecision(initial_scale_power=3, hysteresis=2, loss_scale_window=2),
+            {0, 3, 4},
+            [8, 8, 16, 16, 8, 8],
+        ),
+        (StokeDeepSpeedPrecision(loss_scale="1e2"), {1}, [100] * 6),
     ],
 )
 def test_the_scale_follows_its_settings(precision, overflows, scales):

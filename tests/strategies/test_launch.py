@@ -12,9 +12,14 @@ from tests.callbacks.test_weight_ema import averaged, loss_with, net_state
 from tests.support import scripts
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import free_port
-from tests.support.training import assert_matches, fit
+from tests.support.training import OSS, assert_matches, fit
 
 SCRIPT = scripts.ROOT / "tests/support/train_script.py"
+
+MULTIPROCESSING = [
+    *(("fork", name) for name in ("stoke_ddp", *OSS, "stoke_fairscale_fsdp")),
+    *(("spawn", name) for name in ("stoke_ddp", "stoke_oss_sddp", "stoke_fairscale_fsdp")),
+]
 
 
 def launch(out, strategy, precision, settings, launcher=(), env=None):
@@ -27,8 +32,26 @@ def launch(out, strategy, precision, settings, launcher=(), env=None):
     return listening
 
 
-def test_plain_python_starts_the_ranks_on_loopback(tmp_path):
-    launch(tmp_path, "stoke_oss_sddp", "stoke_apex", {})
+@pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_horovod", "stoke_deepspeed_zero3"])
+def test_plain_python_starts_the_ranks_on_loopback(tmp_path, strategy):
+    extensions = tmp_path / "extensions"
+    launch(tmp_path, strategy, "stoke_apex", {}, env={"TORCH_EXTENSIONS_DIR": str(extensions)})
+    assert not extensions.exists(), "nothing is compiled"
+
+
+def test_horovodrun(tmp_path):
+    horovodrun = [
+        "-m",
+        "horovod.runner.launch",
+        "-np",
+        "2",
+        "-H",
+        "localhost:2",
+        "--gloo",
+        "--network-interfaces",
+        "lo",
+    ]
+    launch(tmp_path, "stoke_horovod", "stoke_apex_o2", {}, [*horovodrun, sys.executable])
 
 
 def test_torchrun(tmp_path):
@@ -36,7 +59,7 @@ def test_torchrun(tmp_path):
     launch(tmp_path, "stoke_oss_sddp", "stoke_apex_o2", {}, [*torchrun, f"--master-port={free_port()}"])
 
 
-@pytest.mark.parametrize(("method", "strategy"), [("spawn", "stoke_oss_sddp"), ("fork", "stoke_oss")])
+@pytest.mark.parametrize(("method", "strategy"), MULTIPROCESSING)
 def test_multiprocessing_starts_return_the_masters_and_the_callbacks_results(tmp_path, method, strategy):
     launch(tmp_path, strategy, "stoke_apex_o2", {"start_method": method})
     reference = train(Recipe())

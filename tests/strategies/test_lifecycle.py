@@ -30,7 +30,11 @@ def assert_plain(model):
     for tensor in (*model.parameters(), *model.buffers()):
         assert tensor.dtype == torch.float32
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
-    assert not any("forward" in vars(module) for module in model.modules())
+    for module, fresh in zip(model.net.modules(), Net().modules(), strict=True):
+        assert (type(module), vars(module).keys()) == (type(fresh), vars(fresh).keys())
+        assert not (module._forward_hooks or module._forward_pre_hooks or module._state_dict_pre_hooks)
+    assert not any(vars(param) for param in model.parameters())
+    assert "forward" not in vars(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_identical(snapshot(model), snapshot(twin))
     # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
-from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS
+from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS
 from tests.support.oracle import Recipe, train
-from tests.support.training import SHARDED, STRATEGIES, assert_matches, fit
+from tests.support.training import DISTRIBUTED, OSS, PIECES, STRATEGIES, assert_matches, fit
 
 ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
+PAIRS = [pair for pair in product(STRATEGIES, ALL_PRECISIONS) if pair not in REFUSED_PAIRS]
+ONE_OF_EACH_KIND = [None, "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16"]
 # With no masters, the reference is a plain loop in that type.
 WEIGHT_TYPES = {
     "stoke_apex_o3": torch.float16,
@@ -35,17 +38,18 @@ def check(group, strategy, precision, recipe, **arguments):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("precision", ALL_PRECISIONS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("strategy", "precision"), PAIRS)
 def test_every_pair(ranks, strategy, precision, recipe):
     check(ranks(1 if strategy == "stoke_single" else 2), strategy, precision, RECIPES[recipe])
 
 
 @pytest.mark.parametrize("recipe", ["sgd", "adamw-clip"])
-@pytest.mark.parametrize("precision", ALL_PRECISIONS)
-@pytest.mark.parametrize("strategy", SHARDED)
+@pytest.mark.parametrize(
+    ("strategy", "precision"),
+    [*product(OSS, ALL_PRECISIONS), *product([s for s in DISTRIBUTED if s not in OSS], ONE_OF_EACH_KIND)],
+)
 @pytest.mark.parametrize("size", [1, 3])
-def test_sharded_on_other_world_sizes(ranks, size, strategy, precision, recipe):
+def test_on_other_world_sizes(ranks, size, strategy, precision, recipe):
     # With bf16 weights, the order in which three gradients are added moves the result by about the tolerance, between
     # two plain loops too. Three equal ones have the same sum in any order.
     equal_parts = size == 3 and precision == "bf16-true"
@@ -84,8 +88,13 @@ def test_synchronised_batchnorm(run, strategy, precision):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("optimizer", ["Adagrad", "Adafactor", "RMSprop"])
-@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+@pytest.mark.parametrize(
+    ("strategy", "optimizer"),
+    [
+        *product(["ddp", *STRATEGIES], ["Adagrad", "RMSprop"]),
+        *((strategy, "Adafactor") for strategy in ["ddp", *STRATEGIES] if strategy not in PIECES),
+    ],
+)
 def test_other_optimizers(run, strategy, optimizer, precision):
     options = {"Adagrad": {"initial_accumulator_value": 0.1, "lr": 0.1}, "RMSprop": {"eps": 0.01, "lr": 0.005}}
     recipe = Recipe(optimizer, options.get(optimizer, {}))

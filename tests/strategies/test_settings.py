@@ -15,8 +15,9 @@ from tests.support.operations import CountsOperations
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import (
+    CUT_WEIGHTS,
     DISTRIBUTED,
-    SHARDED,
+    OSS,
     Model,
     assert_identical,
     assert_matches,
@@ -42,11 +43,11 @@ def compare(run, strategy, settings, precision=None):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", DISTRIBUTED)
+@pytest.mark.parametrize("strategy", [strategy for strategy in DISTRIBUTED if strategy != "stoke_horovod"])
 def test_without_no_sync_every_batch_reduces(run, strategy, precision):
-    default, changed = compare(run, strategy, {"no_sync": False}, precision)
-    assert default[1] == 1, "only Lightning's own signal check"
-    assert changed[1] > default[1]
+    held_back, reduced = (compare(run, strategy, {"no_sync": value}, precision)[1] for value in (True, False))
+    assert strategy in CUT_WEIGHTS or held_back[1] == 1, "only Lightning's own signal check"
+    assert reduced[1] > held_back[1]
 
 
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss"])
@@ -211,8 +212,9 @@ class OrderByRank(Model):
         return torch.optim.SGD(self.parameters(), lr=1.0)
 
 
-def test_sddp_does_not_mix_up_gradients_that_ranks_compute_in_different_orders(run):
-    for state in run(fit, "stoke_oss_sddp", model=OrderByRank, max_steps=3, limit_val_batches=0):
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_gradients_that_ranks_compute_in_different_orders_are_not_mixed_up(run, strategy):
+    for state in run(fit, strategy, model=OrderByRank, max_steps=3, limit_val_batches=0):
         assert [value.tolist() for value in state.values()] == [[-3.0 * index] * 3 for index in range(4)]
 
 
@@ -222,9 +224,10 @@ class TwoGradients(Model):
         return sum(checkpoint(lambda z: z + loss_of(self.net, batch) / 2, zero, use_reentrant=True) for _ in range(2))
 
 
-def test_sddp_with_two_gradients_for_a_weight_in_one_backward(run):
-    run(fails, "stoke_oss_sddp", TwoGradients, RuntimeError, "second gradient.*find_unused_parameters=True")
-    states = run(fit, "stoke_oss_sddp", model=TwoGradients, settings={"find_unused_parameters": True})
+@pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_horovod", "stoke_deepspeed_zero2"])
+def test_two_gradients_for_a_weight_in_one_backward(run, strategy):
+    run(fails, strategy, TwoGradients, RuntimeError, "second gradient.*find_unused_parameters=True")
+    states = run(fit, strategy, model=TwoGradients, settings={"find_unused_parameters": True})
     assert_matches(train(Recipe()), states)
 
 
@@ -246,7 +249,7 @@ def rounding(strategy, settings):
 @pytest.mark.parametrize(
     ("strategy", "setting", "rounded"),
     [
-        *((strategy, "broadcast_fp16", {"weights": True, "grads": False}) for strategy in SHARDED),
+        *((strategy, "broadcast_fp16", {"weights": True, "grads": False}) for strategy in OSS),
         ("stoke_oss_sddp", "reduce_fp16", {"weights": False, "grads": True}),
     ],
 )

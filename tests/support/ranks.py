@@ -67,7 +67,8 @@ class RankGroup:
 
 
 def _serve(rank, size, accelerator, port, pipe):
-    os.environ.update(LOCAL_RANK=str(rank), TEST_RANKS=str(size), MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    os.environ.update(TEST_RANK=str(rank), TEST_RANKS=str(size))
     import lightning as L
     import torch
 
@@ -83,12 +84,12 @@ def _serve(rank, size, accelerator, port, pipe):
         try:
             answer = pickle.dumps((True, function(*args, **kwargs)))
         except BaseException:
-            answer = pickle.dumps((False, traceback.format_exc()))
+            answer = pickle.dumps((False, traceback.format_exc(limit=-12)))
         pipe.send_bytes(answer)
 
 
 def rank():
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return int(os.environ.get("TEST_RANK", 0))
 
 
 def world_size():

@@ -13,10 +13,20 @@ CLASSES = {
     "stoke_ddp": stoke.StokeDDPStrategy,
     "stoke_oss": stoke.StokeOSSStrategy,
     "stoke_oss_sddp": stoke.StokeOSSSDDPStrategy,
+    "stoke_fsdp": stoke.StokeFSDPStrategy,
+    "stoke_fairscale_fsdp": stoke.StokeFairScaleFSDPStrategy,
+    "stoke_horovod": stoke.StokeHorovodStrategy,
+    **{f"stoke_deepspeed{end}": stoke.StokeDeepSpeedStrategy for end in ("", "_zero1", "_zero2", "_zero3")},
 }
 STRATEGIES = list(CLASSES)
 DISTRIBUTED = STRATEGIES[1:]
-SHARDED = STRATEGIES[2:]
+OSS = ["stoke_oss", "stoke_oss_sddp"]
+FSDP = ["stoke_fsdp", "stoke_fairscale_fsdp"]
+ZERO = [f"stoke_deepspeed_zero{stage}" for stage in (1, 2, 3)]
+# A rank holds a part of the optimizer state; its parts are pieces of tensors; its weights are pieces too.
+SHARDED = [*OSS, *FSDP, *ZERO]
+PIECES = [*FSDP, *ZERO]
+CUT_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
 
 
 def tolerance(precision):
@@ -68,6 +78,8 @@ def make_trainer(strategy, precision=None, recipe=None, settings=None, settle=Tr
     settings = dict(settings or {})
     if recipe.clip_by not in (2.0, "value"):
         settings["clip_norm_type"] = recipe.clip_by
+    if settings and strategy in ZERO:
+        settings["stage"] = int(strategy[-1])
     defaults = {
         "accelerator": "cpu",
         "devices": world_size(),
@@ -98,6 +110,12 @@ def fit(strategy, precision=None, recipe=None, model=Model, **arguments):
     module = model(recipe)
     make_trainer(strategy, precision, recipe, **arguments).fit(module)
     return snapshot(module.net)
+
+
+def whole_snapshot(module):
+    """In the middle of a run."""
+    with stoke.full_weights(module):
+        return snapshot(module)
 
 
 def assert_identical(*states):

@@ -15,7 +15,7 @@ from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.distributed import DistributedStrategy
 
-_INSTALL = "pip install fairscale==0.4.13"
+INSTALL_FAIRSCALE = "pip install fairscale==0.4.13"
 
 
 def _refuse_fp16_transfer(precision: StokePrecision, **settings: bool) -> str | None:
@@ -36,7 +36,7 @@ class StokeOSSStrategy(StokeDDPStrategy):
 
     @checked
     def __init__(self, *, broadcast_fp16: bool = False, **kwargs: Any) -> None:
-        require("fairscale", self.strategy_name, _INSTALL)
+        require("fairscale", self.strategy_name, INSTALL_FAIRSCALE)
         super().__init__(**kwargs)
         self.broadcast_fp16 = flag("broadcast_fp16", broadcast_fp16)
 
@@ -76,7 +76,7 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
         warn_on_trainable_params_changed: bool = True,
         **kwargs: Any,
     ) -> None:
-        require("fairscale", self.strategy_name, _INSTALL)
+        require("fairscale", self.strategy_name, INSTALL_FAIRSCALE)
         super().__init__(**kwargs)
         self.broadcast_fp16 = flag("broadcast_fp16", broadcast_fp16)
         self.reduce_buffer_size = integer("reduce_buffer_size", reduce_buffer_size, 0)
@@ -101,12 +101,9 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
         return SDDPEngine(
             ranks,
             broadcast_fp16=self.broadcast_fp16,
-            broadcast_buffers=self.broadcast_buffers,
             broadcast_at_start=self.sync_models_at_startup,
-            no_sync=self.no_sync,
-            find_unused=self.finds_unused(module),
-            reduce_buffer_size=self.reduce_buffer_size,
-            reduce_fp16=self.reduce_fp16,
+            arguments={"reduce_buffer_size": self.reduce_buffer_size, "reduce_fp16": self.reduce_fp16},
             allow_unfreezing=self.auto_refresh_trainable,
             warn_on_unfreezing=self.warn_on_trainable_params_changed,
+            **self.window_settings(module),
         )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from stoke_lightning.core.shards import Shard, ShardView, Span
 from stoke_lightning.strategies.ddp import DDPEngine
 from stoke_lightning.strategies.oss.owners import Owners
 from stoke_lightning.strategies.oss.sharded_ddp import OrderedSDDP
+from stoke_lightning.strategies.reduction import WindowEngine
 
 
 class _OwnedParameters(Engine):
@@ -66,7 +67,7 @@ class OSSEngine(_OwnedParameters, DDPEngine):
     whole_gradients = True
 
 
-class SDDPEngine(_OwnedParameters):
+class SDDPEngine(_OwnedParameters, WindowEngine):
     wrap_order = ("cast", "optimizer", "model")
     whole_gradients = False
     model: OrderedSDDP
@@ -76,17 +77,14 @@ class SDDPEngine(_OwnedParameters):
         ranks: Ranks,
         *,
         broadcast_fp16: bool,
-        broadcast_buffers: bool,
         broadcast_at_start: bool,
-        no_sync: bool,
         allow_unfreezing: bool,
         warn_on_unfreezing: bool,
-        **arguments: Any,
+        arguments: dict[str, Any],
+        **window: Any,
     ) -> None:
-        super().__init__(ranks, broadcast_fp16=broadcast_fp16)
-        self.broadcast_buffers = broadcast_buffers
+        super().__init__(ranks, broadcast_fp16=broadcast_fp16, **window)
         self.broadcast_at_start = broadcast_at_start
-        self._no_sync = no_sync
         self._allow_unfreezing = allow_unfreezing
         self._warn_on_unfreezing = warn_on_unfreezing
         self._arguments = arguments
@@ -100,8 +98,9 @@ class SDDPEngine(_OwnedParameters):
             )
         owners = list(self.owners.values())
         # FairScale would broadcast the buffers one at a time.
-        self.model = OrderedSDDP(self.module, owners, self.ranks, broadcast_buffers=False, **self._arguments)
-        self._buffers_changed = False
+        self.model = OrderedSDDP(
+            self.module, owners, self.ranks, self.find_unused, broadcast_buffers=False, **self._arguments
+        )
 
     def release(self) -> None:
         if isinstance(self.model, OrderedSDDP):
@@ -120,17 +119,9 @@ class SDDPEngine(_OwnedParameters):
         super().on_unfreeze(shards)
         self.model.refresh_trainable()
 
-    def before_forward(self) -> None:
-        if self._buffers_changed:
-            self._buffers_changed = False
-            self.sync_buffers()
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        return self.model.no_sync() if self._no_sync else nullcontext()
-
     def backward(self, run: Callable[[], None]) -> None:
-        self.model.run_backward(run)
-        self._buffers_changed = not self.model._should_accumulate_grads  # DDP's rhythm, for the same statistics
+        with self.model.no_sync() if self.holds_back else nullcontext():
+            self.model.run_backward(run)
 
     def finish_reduction(self) -> None:
         self.model.finish_reduction()

@@ -1,17 +1,15 @@
 """FairScale's ShardedDataParallel, with the ways in which it silently gives wrong gradients closed."""
 
-from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
 from torch import Tensor, nn
 
-from stoke_lightning.core.engine import unused_parameters_error
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.oss.owners import Owners, as_trainable
+from stoke_lightning.strategies.reduction import SendQueue, sparse_gradient_error
 
 
 class OrderedSDDP(ShardedDataParallel):
@@ -29,14 +27,12 @@ class OrderedSDDP(ShardedDataParallel):
         super().__init__(module, owners, sync_models_at_startup=False, auto_refresh_trainable=False, **kwargs)
         self._ranks = ranks
         self._find_unused = find_unused
-        self._names: dict[Tensor, str] = {param: name for name, param in module.named_parameters()}
+        self._queue = SendQueue(module, ranks)
         self._senders: dict[Tensor, Callable[[], None]] = {}
         self._slots: dict[Tensor, Tensor] = {}
         # Parameters whose gradient has a part that was not reduced yet, and those that are with their owner.
         self._open: set[Tensor] = set()
         self._reduced: set[Tensor] = set()
-        self._queue: deque[Tensor] | None = None
-        self._ready: dict[Tensor, None] = {}
         self.refresh_trainable()
 
     def train(self, mode: bool = True) -> "OrderedSDDP":
@@ -54,13 +50,11 @@ class OrderedSDDP(ShardedDataParallel):
         self._slots = {p: p.grad for bucket in self._bucket_list for p in bucket._params}
         for param, slot in self._slots.items():
             param.grad = None if grads[param] is None else torch.empty_like(param).copy_(slot)
-        # A guess until the first backward has shown the real order.
-        self._order = [param for param in reversed(self._names) if param in self._senders]
-        self._order_known = False
+        self._queue.cover(self._senders)
 
     def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
         self._senders[param] = super()._get_reduce_fn(index, param, dst_rank)
-        return partial(self._on_gradient, param)
+        return lambda *_: self._queue.on_gradient(param)
 
     def remove_hooks(self) -> None:
         while self._grad_hooks:
@@ -70,7 +64,7 @@ class OrderedSDDP(ShardedDataParallel):
             held.clear()
 
     def run_backward(self, run: Callable[[], None]) -> None:
-        taking_part = {param for param in self._order if param.requires_grad}
+        taking_part = {param for param in self._queue.order if param.requires_grad}
         # The next reduction divides by the world size, and only the owner holds what was reduced before.
         if earlier := [param.grad for param in self._reduced & taking_part if param.grad is not None]:
             torch._foreach_mul_(earlier, self._ranks.size)
@@ -82,37 +76,10 @@ class OrderedSDDP(ShardedDataParallel):
             run()
             self.finish_reduction()
         else:
-            self._reduce_during(run)
-
-    def _reduce_during(self, run: Callable[[], None]) -> None:
-        queue = self._queue = deque(self._begin())
-        self._ready = {}
-        try:
-            run()
-        finally:
-            self._queue = None
-        if unused := [self._names[param] for param in queue if param.grad is None and param.requires_grad]:
-            raise unused_parameters_error(unused)
-        for param in queue:
-            self._send(param)
-        self._end()
-        if not self._order_known:
-            self._order_known = True
-            arrival = self._ranks.all_gather_object([self._names[param] for param in self._ready])[0]
-            position = {name: index for index, name in enumerate(arrival)}
-            self._order.sort(key=lambda param: position.get(self._names[param], len(position)))
-
-    def _on_gradient(self, param: Tensor, *_: Any) -> None:
-        if self._queue is None or (param.grad is None and param not in self._ready):
-            return
-        if param in self._ready:
-            raise RuntimeError(
-                f"{self._names[param]!r} got a second gradient in one backward pass, after the first may have been "
-                "sent. Checkpoint activations with use_reentrant=False, or pass find_unused_parameters=True."
-            )
-        self._ready[param] = None
-        while self._queue and self._queue[0] in self._ready:
-            self._send(self._queue.popleft())
+            self._begin()
+            self._queue.during(run, self._open, self._send)
+            self._end()
+            self._queue.learn_order()
 
     def finish_reduction(self) -> None:
         """Reduce whatever some rank has a gradient for, with no overlap."""
@@ -131,16 +98,14 @@ class OrderedSDDP(ShardedDataParallel):
     def _begin(self) -> list[Tensor]:
         self._clear_counters()
         self._bucket_flush_callback_set = True  # `_end` flushes, also outside a backward pass
-        return [param for param in self._order if param in self._open]
+        return [param for param in self._queue.order if param in self._open]
 
     @torch.no_grad()
     def _send(self, param: Tensor) -> None:
         if param.grad is None:
             param.grad = torch.zeros_like(param)
         if param.grad.is_sparse:
-            raise RuntimeError(
-                f"{self._names[param]!r} has a sparse gradient, which cannot be sharded. Use strategy='stoke_oss'."
-            )
+            raise sparse_gradient_error(self._queue.names[param])
         if param in self._slots:
             param.grad = self._slots[param].copy_(param.grad)
         self._senders[param]()

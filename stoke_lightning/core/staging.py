@@ -1,0 +1,99 @@
+"""Keeping a whole model out of memory while it is built: large parameters lie in unnamed files, mapped into memory.
+
+The user's own initialisation runs on them unchanged, so the weights are those that any other strategy would get.
+"""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook as on_new_module
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
+from torch.overrides import TorchFunctionMode
+
+_PREFIX = "stoke-staging-"
+_LEAST_BYTES = 2**16
+# What `Module.to` and `copy.deepcopy` make of a staged tensor is staged too.
+_COPIES = frozenset(("to", "clone", "float", "double", "half", "bfloat16", "__deepcopy__"))
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+
+
+def is_staged(value: Any) -> bool:
+    return _is_dense(value) and value.is_cpu and _PREFIX in (value.untyped_storage().filename or "")
+
+
+def page_out(tensor: Tensor) -> None:
+    """Take a staged tensor's pages out of this process. They come back from the file when they are touched."""
+    if is_staged(tensor):
+        storage = tensor.untyped_storage()
+        address, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+        ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+
+class Staging:
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+
+    def empty(self, like: Tensor) -> Tensor:
+        """A tensor on the host, in a file unless it is small."""
+        if like.nbytes < _LEAST_BYTES:
+            return torch.empty_like(like, device="cpu")
+        try:
+            with tempfile.NamedTemporaryFile(prefix=_PREFIX, dir=self.folder) as file:
+                if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+                    os.posix_fallocate(file.fileno(), 0, like.nbytes)
+                flat = torch.from_file(file.name, shared=True, size=like.numel(), dtype=like.dtype, device="cpu")
+        except OSError as error:
+            raise OSError(
+                f"Whole weights cannot be kept in {self.folder or tempfile.gettempdir()!r} ({error}). Pass the "
+                "strategy a staging_dir with room for one copy of the model for each rank."
+            ) from error
+        return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
+
+    def take(self, tensor: Tensor) -> None:
+        if _is_dense(tensor) and not tensor.is_meta and not is_staged(tensor):
+            tensor.data = self.empty(tensor).copy_(tensor.data)
+            page_out(tensor)
+
+    @contextmanager
+    def building(self, root: nn.Module) -> Iterator[None]:
+        """Stage each parameter that appears, and page it out after each operation on it."""
+        seen = set(root.parameters())
+
+        def take_new(*params: Tensor | None) -> None:
+            for param in params:
+                if param is not None and param not in seen and param.is_floating_point():
+                    self.take(param)
+
+        with ExitStack() as stack:
+            stack.enter_context(on_new_parameter(lambda _, name, param: take_new(param)))
+            stack.enter_context(on_new_module(lambda _, name, child: take_new(*_parameters_of(child))))
+            stack.enter_context(_Paging(self))
+            yield
+
+
+def _parameters_of(module: nn.Module | None) -> list[nn.Parameter]:
+    return [] if module is None else list(module.parameters())
+
+
+class _Paging(TorchFunctionMode):
+    def __init__(self, staging: Staging) -> None:
+        self.staging = staging
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        staged = [value for value in (*args, *(kwargs or {}).values()) if is_staged(value)]
+        if staged and getattr(function, "__name__", "") in _COPIES and result.is_cpu and result.is_leaf:
+            self.staging.take(result)
+        for tensor in staged:
+            page_out(tensor)
+        return result

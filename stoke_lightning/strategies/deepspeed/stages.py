@@ -1,0 +1,163 @@
+"""ZeRO stages 0 to 2: every rank has all weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from deepspeed.runtime.utils import all_gather_dp_groups
+from torch import Tensor, nn
+
+from stoke_lightning.core.casting import refuse_overlapping_parameters
+from stoke_lightning.core.shards import Shard, ShardView, even_spans, put_grad
+from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine
+from stoke_lightning.strategies.deepspeed.reports import Configured
+from stoke_lightning.strategies.pieces import GradientPieces, Places
+from stoke_lightning.strategies.reduction import HookedEngine
+
+
+class _WholeWeights(Configured, HookedEngine):
+    def wrap_engine(self) -> None:
+        self.wrap_cast()
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for param in self.module.parameters():
+            if self.takes(param):
+                by_type.setdefault(param.dtype, []).append(param)
+                self.until_release.callback(_restore_attributes, param, dict(vars(param)))
+        for dtype, params in by_type.items():
+            config = engine_config(self.config, dtype, sum(param.numel() for param in params))
+            # A list, so that DeepSpeed neither casts the user's module nor hooks it.
+            self.engines[dtype] = start_engine(nn.ParameterList(params), config, self.ranks.device, self.until_release)
+        self.watch_gradients()
+
+    def takes(self, param: Tensor) -> bool:
+        return param.is_floating_point() or param.requires_grad
+
+
+def _restore_attributes(param: Tensor, attributes: dict[str, Any]) -> None:
+    """DeepSpeed adds methods to a parameter, which could not be pickled."""
+    vars(param).clear()
+    vars(param).update(attributes)
+
+
+class ReplicatedEngine(_WholeWeights):
+    """Stage 0 averages whole gradients in buckets, after backward."""
+
+    overlaps = False
+
+    def send(self, param: Tensor) -> None:
+        """They go together, in `receive`."""
+
+    def receive(self, params: Sequence[Tensor]) -> None:
+        for dtype, engine in self.engines.items():
+            grads = [param.grad for param in params if param.dtype == dtype]
+            engine.buffered_allreduce_fallback(grads, engine.zero_reduce_bucket_size())
+
+
+class PartitionedEngine(_WholeWeights):
+    """Stages 1 and 2 put the trained weights into one flat buffer, and give each rank an equal part of it."""
+
+    def __init__(self, *args: Any, manual: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        zero = self.config["zero_optimization"]
+        self.overlaps = zero["stage"] == 2 or zero.get("overlap_comm", False)
+        self._offloads = "offload_optimizer" in zero
+        self._gradients = GradientPieces(borrowed=self._offloads, kept_by_user=manual)
+        # Where this rank's piece of each parameter lies in its part of the buffer.
+        self._slices: dict[Tensor, slice] = {}
+        # Parameters whose `.grad` is a reduced piece, and not this rank's whole gradient.
+        self._reduced: set[Tensor] = set()
+
+    def takes(self, param: Tensor) -> bool:
+        return param.requires_grad and param.numel() > 0
+
+    def wrap_engine(self) -> None:
+        refuse_overlapping_parameters(self.module, "sharding")
+        super().wrap_engine()
+        self._places = Places(param for param in self.module.parameters() if self.takes(param))
+
+    @torch.no_grad()
+    def build_view(self) -> ShardView:
+        shards = {shard.param: shard for shard in self.whole_shards()}
+        rank = self.ranks.rank
+        for zero in (engine.optimizer for engine in self.engines.values()):
+            part, precise = zero.parallel_partitioned_bit16_groups[0][rank], zero.single_partition_of_fp32_groups[0]
+            has_masters = self._offloads or (self.casting.masters and part.dtype == self.casting.weights)
+            for param, first in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
+                shard = shards[param]
+                assert shard.master is not None
+                shard.spans = tuple(even_spans(first, param.numel(), part.numel(), self.ranks.size))
+                own = shard.spans[rank]
+                start = max(first + own.start - rank * part.numel(), 0)
+                where = self._slices[param] = slice(start, start + own.stop - own.start)
+                # DeepSpeed made its masters from the rounded weights.
+                exact = shard.master.reshape(-1)[own.start : own.stop]
+                shard.offset, shard.weight = own.start, nn.Parameter(part.data[where])
+                shard.master = nn.Parameter(precise.data[where].copy_(exact)) if has_masters else shard.weight
+            if not has_masters:
+                drop(precise)
+        return ShardView(shards.values(), self.ranks, self.casting, whole_gradients=False, pieces=True)
+
+    def on_unfreeze(self, shards: Sequence[Shard]) -> None:
+        self.refuse_unfreezing(shards)
+
+    def release(self) -> None:
+        self._places.put_back()
+        self._places = Places(())
+        super().release()
+
+    def before_forward(self) -> None:
+        self._places.put_back()
+        super().before_forward()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        self._places.put_back()
+        super().backward(run)
+
+    @contextmanager
+    def setting_aside(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+        self._gradients.before_backward()
+        earlier = {param: param.grad for param in self._reduced if param.grad is not None}
+        for param in earlier:
+            param.grad = None
+        self._reduced = set()
+        yield list(earlier)
+        for param, grad in earlier.items():
+            put_grad(param, grad if param.grad is None else grad.add_(param.grad))
+        self._reduced.update(earlier)
+
+    def send(self, param: Tensor) -> None:
+        if param in self._slices:
+            zero = self.engines[param.dtype].optimizer
+            zero.setup_buckets()
+            zero.reduce_ready_partitions_and_remove_grads(param, 0)
+
+    def receive(self, params: Sequence[Tensor]) -> None:
+        for dtype, engine in self.engines.items():
+            zero = engine.optimizer
+            sent = [param for param in params if param.dtype == dtype and param in self._slices]
+            if not sent:
+                continue
+            zero.independent_gradient_partition_epilogue()
+            zero.micro_step_id = -1  # or offloading would add this result to the last
+            if self._offloads:
+                zero.reset_cpu_buffers()
+                pieces = {param: zero.single_partition_of_fp32_groups[0].grad[self._slices[param]] for param in sent}
+            else:
+                pieces = dict(zip(zero.params_in_partition[0], zero.averaged_gradients.pop(0), strict=False))
+            for param in sent:
+                piece = pieces[param].reshape(-1) if param in pieces else param.new_empty(0)
+                # One that ends in another rank's part is a view of its whole gradient.
+                self._gradients.add(param, piece if self._offloads or piece.numel() == param.numel() else piece.clone())
+            self._reduced.update(sent)
+
+    def publish(self, shards: Sequence[Shard]) -> None:
+        super().publish(shards)
+        for zero in (engine.optimizer for engine in self.engines.values()):
+            all_gather_dp_groups(
+                groups_flat=zero.bit16_groups_flat,
+                partitioned_param_groups=zero.parallel_partitioned_bit16_groups,
+                dp_process_group=zero.real_dp_process_group,
+                start_alignment_factor=zero.nccl_start_alignment_factor,
+                allgather_bucket_size=zero.allgather_bucket_size,
+            )

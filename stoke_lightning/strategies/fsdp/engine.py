@@ -1,0 +1,115 @@
+"""FSDP2 shards, gathers, prefetches and reduces each holder. The units say when, through its private hooks."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.shards import even_spans
+from stoke_lightning.strategies.units.engine import UnitEngine, UnitOptions
+from stoke_lightning.strategies.units.unit import Holder
+
+
+def make_mesh(ranks: Ranks, group_size: int, timeout: timedelta | None) -> DeviceMesh:
+    """From groups of our own: `init_device_mesh` would choose a backend, a device and a timeout itself."""
+    assert dist.group.WORLD is not None
+    if group_size == ranks.size:
+        return DeviceMesh.from_group(dist.group.WORLD, ranks.device.type)
+    grid = torch.arange(ranks.size).view(-1, group_size)
+    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, ranks.device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+
+class _Weights(nn.Module):
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()
+        for index, weight in enumerate(weights):
+            self.register_parameter(f"weight{index}", nn.Parameter(weight))
+
+
+class FSDPHolder:
+    def __init__(self, weights: list[Tensor], mesh: DeviceMesh, **arguments: Any) -> None:
+        size = mesh.size(mesh.ndim - 1)
+        self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
+        self.own = [spans[dist.get_rank() % size] for spans in self.spans]
+        self.module: Any = fully_shard(_Weights(weights), mesh=mesh, **arguments)
+        self._state = self.module._get_fsdp_state()
+        self._group = self._state._fsdp_param_group
+        self._params = self._group.fsdp_params
+
+    def pieces(self) -> list[Tensor]:
+        return [param.sharded_param._local_tensor.detach() for param in self._params]
+
+    def before_forward(self) -> list[Tensor]:
+        self._state._pre_forward(self.module, (), {})
+        return [param.unsharded_param.data for param in self._params]
+
+    def after_forward(self) -> None:
+        self._state._post_forward(self.module, (), None)
+
+    def before_backward(self) -> None:
+        self._group.pre_backward(True)
+
+    def after_backward(self, grads: list[Tensor | None]) -> None:
+        for param in reversed(self._params):
+            param.unsharded_param.grad = grads.pop()
+        self._group.post_backward()
+
+    def collect(self) -> list[Tensor | None]:
+        grads = [param.sharded_param.grad for param in self._params]
+        for param in self._params:
+            param.sharded_param.grad = None
+        return [None if grad is None else grad._local_tensor for grad in grads]
+
+
+class FSDPEngine(UnitEngine):
+    def __init__(
+        self,
+        ranks: Ranks,
+        options: UnitOptions,
+        *,
+        mesh: DeviceMesh,
+        reshard_after_forward: bool,
+        cpu_offload: bool,
+        reduce_dtype: torch.dtype | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(ranks, options, **kwargs)
+        self._mesh = mesh
+        self._reshard_after_forward = reshard_after_forward
+        self._arguments = {
+            "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
+            "offload_policy": CPUOffloadPolicy(pin_memory=ranks.device.type != "cpu")
+            if cpu_offload
+            else OffloadPolicy(),
+        }
+        # FSDP shares its streams and its order of prefetching within one tree of modules.
+        self.top: Any = _Weights([])
+
+    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
+        reshard = self._reshard_after_forward and not root
+        holder = FSDPHolder(weights, self._mesh, reshard_after_forward=reshard, **self._arguments)
+        self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
+        return holder
+
+    def start(self) -> None:
+        self._state: Any = fully_shard(self.top, mesh=self._mesh)._get_fsdp_state()
+        self._state._lazy_init()
+        self.until_release.callback(self._forget)
+
+    def _forget(self) -> None:
+        self.top = self._state = None
+
+    def begin_forward(self) -> None:
+        self._state._pre_forward(self.top, (), {})
+
+    def end_forward(self) -> None:
+        self._state._post_forward(self.top, (), None)
+
+    def settle(self) -> None:
+        self._state._root_post_backward_final_callback()

@@ -1,0 +1,124 @@
+"""The base of the strategies that work on units: their settings, and a module that never lies whole on the device."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stoke_lightning import _lightning
+from stoke_lightning._settings import checked, flag, optional_flag, strings
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.staging import Staging, is_staged
+from stoke_lightning.core.whole import whole_shapes, whole_weights
+from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.units.choice import choose_blocks
+from stoke_lightning.strategies.units.engine import UnitOptions
+
+
+class UnitStrategy(DistributedStrategy):
+    """Cuts weights up, and gathers one unit at a time.
+
+    Args:
+        units: The modules whose weights are gathered together: class names, or module names such as "model.layers.*".
+            By default the blocks that a transformers model names, else the repeated modules.
+        activation_checkpointing: Compute each unit's activations again in backward, and do not keep them.
+        gather_weights: Whether a rank may hold all weights, on its device for evaluation and in host memory after the
+            run. By default yes, unless the model was built in `configure_model` or on the meta device.
+        staging_dir: Where whole weights lie that a rank may not hold in memory. By default the temporary folder.
+        no_sync: Keep whole gradients until the end of an accumulation window: less traffic, and more memory.
+    """
+
+    # DeepSpeed's lower stages leave the weights whole.
+    cuts_weights = True
+
+    @checked
+    def __init__(
+        self,
+        *,
+        units: str | Sequence[str] | None = None,
+        activation_checkpointing: bool = False,
+        gather_weights: bool | None = None,
+        staging_dir: str | None = None,
+        no_sync: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(no_sync=no_sync, **kwargs)
+        listed = units if isinstance(units, (list, tuple, set)) else [units]
+        named = [unit.__name__ if isinstance(unit, type) else unit for unit in listed]
+        self.units = None if units is None else [name.strip() for name in strings("units", named)]
+        self.activation_checkpointing = flag("activation_checkpointing", activation_checkpointing)
+        self.gather_weights = optional_flag("gather_weights", gather_weights)
+        if staging_dir is not None and not (isinstance(staging_dir, (str, Path)) and os.path.isdir(staging_dir)):
+            raise ValueError(f"staging_dir={staging_dir!r} is not valid: pass a folder that exists.")
+        self.staging = Staging(None if staging_dir is None else str(staging_dir))
+
+    def unit_options(self, module: LightningModule) -> UnitOptions:
+        gather = self.gather_weights
+        if gather is None:
+            gather = not any(is_staged(param) for param in module.parameters())
+        blocks = choose_blocks(module, self.units)
+        return UnitOptions(blocks, None if gather else self.staging, manual=not module.automatic_optimization)
+
+    def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        return self.make_engine(ranks, module) if self.cuts_weights else super().make_evaluation_engine(ranks, module)
+
+    def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
+        assert self.lightning_module is not None
+        super().prepare_layers(ranks, until)
+        if not self.activation_checkpointing:
+            return
+        blocks = choose_blocks(self.lightning_module, self.units)
+        if not blocks:
+            raise ValueError(
+                "activation_checkpointing=True found no repeated modules to work on. Name them in `units`."
+            )
+        for block in blocks:
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            until.enter_context(_lightning.overriding(block, forward=forward))
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        for callback in vars(trainer)["callbacks"] if self.cuts_weights else ():
+            if isinstance(callback, ModelSummary):
+                summarise = partial(self._summarise, callback.on_fit_start)
+                self.until_teardown.enter_context(_lightning.overriding(callback, on_fit_start=summarise))
+
+    def _summarise(self, hook: Any, trainer: Trainer, module: LightningModule) -> None:
+        """Lightning's summary counts the parameters, and calls the module if that has an example input."""
+        calls = module.example_input_array is not None
+        with whole_weights(self.engine, None, self.root_device) if calls else whole_shapes(self.engine):
+            hook(trainer, module)
+
+    # The whole module stays on the host, and out of memory if it is built here.
+
+    def model_to_device(self) -> None:
+        if not self.cuts_weights:
+            super().model_to_device()
+
+    def building(self) -> AbstractContextManager[None]:
+        assert self.lightning_module is not None
+        return self.staging.building(self.lightning_module) if self.cuts_weights else nullcontext()
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self.building():
+            yield
+
+    def host_tensor(self, like: Tensor) -> Tensor:
+        return self.staging.empty(like) if self.cuts_weights else super().host_tensor(like)
+
+    def read_checkpoint(self, path: str | Path, weights_only: bool) -> dict[str, Any]:
+        if self.cuts_weights and type(self.checkpoint_io) is TorchCheckpointIO and zipfile.is_zipfile(path):
+            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+        return super().read_checkpoint(path, weights_only)

@@ -1,0 +1,209 @@
+"""One unit: its whole weights appear while it runs, and its gradients leave when its part of backward is over."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from stoke_lightning.core.engine import plain_backward_error
+from stoke_lightning.core.shards import Span
+from stoke_lightning.strategies.reduction import sparse_gradient_error
+from stoke_lightning.strategies.units.choice import Slots
+
+
+class Holder(Protocol):
+    """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
+
+    # For each weight: each rank's span, and this rank's.
+    spans: list[list[Span]]
+    own: list[Span]
+
+    def pieces(self) -> list[Tensor]:
+        """This rank's piece of each weight, in the memory that the engine gathers from."""
+
+    def before_forward(self) -> list[Tensor]:
+        """Gather the weights. Their storage may be freed later, and must be the one that `before_backward` refills."""
+
+    def after_forward(self) -> None: ...
+
+    def before_backward(self) -> None: ...
+
+    def after_backward(self, grads: list[Tensor | None]) -> None:
+        """Free the weights, and start averaging the gradients that are given. It may take them out of the list."""
+
+    def collect(self) -> list[Tensor | None]:
+        """This rank's piece of all that was averaged since the last call."""
+
+
+class Pass:
+    """What the units of one module know of the current backward pass."""
+
+    def __init__(self) -> None:
+        self.running = False
+        self.reduces = True
+        # The parameters that this rank computed a gradient for, and those that all ranks sent one for.
+        self.used: set[Tensor] = set()
+        self.sent: set[Tensor] = set()
+
+
+class Unit:
+    def __init__(self, name: str, slots: Slots, shared: Pass) -> None:
+        self.name = name
+        self.slots = slots
+        self.shapes = {param: param.shape for param in slots}
+        self.names: dict[Tensor, str] = {}
+        self.holders: list[tuple[Holder, list[Tensor]]] = []
+        # The whole weights that the module's attributes show now, if any.
+        self.placed: dict[Tensor, Tensor] | None = None
+        # Whole gradients that were not sent yet.
+        self.pending: dict[Tensor, Tensor] = {}
+        self._pass = shared
+        self._anchor: Tensor | None = None
+        self._in_backward = False
+        self._graph_task = -1
+        # Calls whose backward has not come yet. A block that is called several times sends its gradients once.
+        self._calls = 0
+
+    # The attributes. `parameters()` and `state_dict()` read `_parameters`, which is never touched.
+
+    def place(self, weights: dict[Tensor, Tensor]) -> None:
+        self.placed = weights
+        for param, weight in weights.items():
+            for module, name in self.slots[param]:
+                vars(module)[name] = weight
+
+    def unplace(self) -> None:
+        for param in self.placed or ():
+            for module, name in self.slots[param]:
+                vars(module).pop(name, None)
+        self.placed = None
+
+    # Forward
+
+    def open(self, differentiable: Sequence[Tensor]) -> None:
+        """Gather and place the weights, as the results of one autograd node that collects their gradients."""
+        weights = {
+            # `.data` has a version counter of its own, which refilling the storage does not advance.
+            param: flat.view(self.shapes[param]).data
+            for holder, params in self.holders
+            for param, flat in zip(params, holder.before_forward(), strict=True)
+        }
+        self._anchor = None
+        if torch.is_grad_enabled() and weights:
+            token = next(iter(weights.values())).new_empty(0).requires_grad_()
+            self._anchor, *tracked = _Weights.apply(token, self, {param: weights[param] for param in differentiable})
+            weights.update(zip(differentiable, tracked, strict=True))
+        self.place(weights)
+
+    def close(self, output: Any) -> Any:
+        """Let the engine free the weights, and have the output's gradient bring them back."""
+        weights, anchor, self._anchor = self.placed, self._anchor, None
+        assert weights is not None
+        self.unplace()
+        self.after_forward()
+        if anchor is None or output is None:
+            return output
+        found: list[Tensor] = []
+        if isinstance(output, Tensor):
+            found.append(output)
+        else:
+            apply_to_collection(output, Tensor, lambda tensor: found.append(tensor), allow_frozen=True)
+        if not found:
+            raise RuntimeError(
+                f"The unit {self.name!r} returned a {type(output).__name__} in which no tensor was found, so backward "
+                "would not gather its weights. Return tensors, in tuples, dicts or dataclasses, or change `units`."
+            )
+        tracked = list(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
+        if not tracked:
+            return output
+        self._calls += not self._pass.running
+        new = dict(zip(tracked, _Outputs.apply(anchor, self, weights, *tracked), strict=True))
+        return apply_to_collection(output, Tensor, lambda tensor: new.get(tensor, tensor), allow_frozen=True)
+
+    def after_forward(self) -> None:
+        for holder, _ in self.holders:
+            holder.after_forward()
+
+    # Backward
+
+    def enter_backward(self, weights: dict[Tensor, Tensor]) -> None:
+        """The weights are placed again, for activation checkpointing."""
+        if not self._in_backward:
+            self._in_backward = True
+            # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
+            self._graph_task = torch._C._current_graph_task_id() if self._pass.running else -1
+            for holder, _ in self.holders:
+                holder.before_backward()
+        self.place(weights)
+
+    def take(self, grads: dict[Tensor, Tensor | None]) -> None:
+        if not self._pass.running:
+            raise plain_backward_error()
+        for param, grad in grads.items():
+            if grad is None or not param.requires_grad:
+                continue
+            if grad.is_sparse:
+                raise sparse_gradient_error(self.names[param])
+            for hook in (param._backward_hooks or {}).values():  # the user's, which expect the whole gradient
+                changed = hook(grad)
+                grad = grad if changed is None else changed
+            self._pass.used.add(param)
+            self.pending[param] = self.pending[param] + grad if param in self.pending else grad
+        # Reentrant checkpointing within the unit gets here from a pass of its own, before the unit is done.
+        if self._in_backward and self._graph_task == torch._C._current_graph_task_id():
+            self._calls -= 1
+            self.leave_backward(send=self._calls <= 0)
+
+    def leave_backward(self, send: bool) -> None:
+        # All ranks must send the same tensors. The engine decides before the step what these zeros mean.
+        for param, weight in (self.placed or {}).items() if self._in_backward else ():
+            if param.requires_grad and param not in self.pending:
+                self.pending[param] = weight.new_zeros(weight.shape)
+        self._in_backward = False
+        self.unplace()
+        for holder, params in self.holders:
+            leaving = [param for param in params if param in self.pending] if send and self._pass.reduces else []
+            self._pass.sent.update(leaving)
+            grads = {param: self.pending.pop(param).reshape(-1) for param in leaving}
+            holder.after_backward([grads.pop(param, None) for param in params])
+
+    def finish(self) -> None:
+        """At the end of a pass, or in place of one."""
+        if not self._pass.running:
+            self.unplace()
+        if self._in_backward or (self.pending and self._pass.reduces):
+            self.leave_backward(send=True)
+        self.unplace()
+        self._calls, self._anchor = 0, None
+
+
+class _Weights(torch.autograd.Function):
+    """Made before all of the unit's nodes, so autograd runs it after them."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, unit: Unit, weights: dict[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        ctx.unit, ctx.params = unit, list(weights)
+        ctx.set_materialize_grads(False)
+        return token.detach(), *(weight.data for weight in weights.values())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[None, ...]:
+        ctx.unit.take(dict(zip(ctx.params, grads, strict=True)))
+        return None, None, None
+
+
+class _Outputs(torch.autograd.Function):
+    """Its link to the anchor makes `_Weights` run even if the unit's weights are frozen or unused."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, unit: Unit, weights: dict[Tensor, Tensor], *outputs: Tensor) -> Any:
+        ctx.unit, ctx.weights = unit, weights
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)  # not views, so they may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.unit.enter_backward(ctx.weights)
+        return None, None, None, *grads

@@ -1,0 +1,425 @@
+"""The strategies that cut weights up: units, their settings, and code that expects whole weights."""
+
+import dataclasses
+import time
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from stoke_lightning.strategies.units.choice import assign_parameters, choose_blocks
+from tests.strategies.test_lifecycle import assert_plain
+from tests.strategies.test_settings import WINDOWS, SeesRounding, compare, fails
+from tests.support.oracle import Net, Recipe, Reference, global_batches, snapshot, train
+from tests.support.ranks import rank
+from tests.support.training import (
+    CUT_WEIGHTS,
+    FSDP,
+    ZERO,
+    Model,
+    assert_matches,
+    fit,
+    make_trainer,
+    my_batches,
+)
+
+
+def block():
+    return nn.Sequential(nn.Linear(7, 9), nn.Tanh(), nn.Linear(9, 7))
+
+
+def unit_names(root, wanted=None):
+    names = {module: name for name, module in root.named_modules()}
+    assigned = assign_parameters(root, choose_blocks(root, wanted))
+    return {names[module]: len(slots) for module, slots in assigned.items()}
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.attention = nn.Embedding(5, 7), nn.MultiheadAttention(7, 1)
+        self.stages = nn.Sequential(nn.Sequential(*(block() for _ in range(3))), nn.Linear(7, 5))
+        self.stages[1].weight = self.embedding.weight
+        self.heads = nn.ModuleDict({name: nn.Linear(7, 1) for name in "abc"})
+
+
+def test_default_units_are_the_repeated_modules_and_ties_lie_in_the_root():
+    assert unit_names(Mixed()) == {"": 11, "stages.0.0": 4, "stages.0.1": 4, "stages.0.2": 4, "stages.1": 1}
+
+
+def test_units_by_class_and_by_name():
+    assert unit_names(Mixed(), ["multiheadattention", "stages.*"]) == {
+        "": 7,
+        "attention": 4,
+        "stages.0": 12,
+        "stages.1": 1,
+    }
+    with pytest.raises(ValueError, match=r"'Linaer'.*Did you mean 'Linear'.*Embedding, Linear"):
+        unit_names(Mixed(), ["Linaer"])
+
+
+# Ways to use blocks. Each is the loss of a plain module, and runs in a plain loop too.
+
+
+@dataclasses.dataclass
+class Result:
+    rows: torch.Tensor
+    label: str = "result"
+
+
+class Wrapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = block(), nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, rows, reentrant=None):
+        hidden = self.inner(rows) if reentrant is None else checkpoint(self.inner, rows, use_reentrant=reentrant)
+        self.side_loss = hidden.square().mean()
+        return {"result": Result((hidden * self.gain).view(-1, 7)), "nothing": None}
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Linear(7, 7)
+        self.blocks = nn.ModuleList([block(), block().requires_grad_(False), block(), Wrapping(), block()])
+
+    def forward(self, rows, **arguments):
+        for layer in self.blocks[:3]:
+            rows = layer(rows)
+        return self.blocks[3](rows, **arguments)["result"].rows
+
+
+def a_skipped_and_a_frozen_block(net, rows):
+    return net(net.first(rows)).square().mean()
+
+
+def outputs_changed_in_place(net, rows):
+    return net(net.first(rows)).add_(1).relu_().mean() + net.blocks[3].side_loss
+
+
+def blocks_called_twice(net, rows):
+    return net(net(net.first(rows)) + rows).square().mean()
+
+
+def a_call_without_gradients(net, rows):
+    with torch.no_grad():
+        target = net(rows)
+    net(rows)
+    return (net(net.first(rows)) - 2 * target).square().mean()
+
+
+def checkpoints(net, rows, reentrant):
+    hidden = checkpoint(net.first, rows.clone().requires_grad_(), use_reentrant=reentrant)
+    hidden = checkpoint(net, hidden, use_reentrant=reentrant)
+    hidden = checkpoint(net.blocks[0], hidden, use_reentrant=reentrant)
+    return net(hidden, reentrant=reentrant).square().mean()
+
+
+def reentrant_checkpoints(net, rows):
+    return checkpoints(net, rows, True)
+
+
+def other_checkpoints(net, rows):
+    return checkpoints(net, rows, False)
+
+
+def a_gradient_penalty(net, rows):
+    rows = rows.clone().requires_grad_()
+    score = net(net.first(rows))
+    (slope,) = torch.autograd.grad(score.sum(), rows, create_graph=True)
+    return score.square().mean() + 100 * slope.square().sum(1).mean()
+
+
+def frozen_for_one_call(net, rows):
+    net.requires_grad_(False)
+    other = net(net.first(rows.clone().requires_grad_())).mean()
+    for module in (net.first, *net.blocks[2:], net.blocks[0]):
+        module.requires_grad_(True)
+    return other + net(net.first(rows)).square().mean()
+
+
+def plain_loop(loss):
+    net = Stack()
+    start, optimizer = snapshot(net), torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+    for index, (_, rows, _) in enumerate(global_batches(6)):
+        (loss(net, rows) / 2).backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return Reference(start, snapshot(net), {}, [], [], [], [])
+
+
+class Stacked(L.LightningModule):
+    def __init__(self, loss):
+        super().__init__()
+        self.net, self.loss = Stack(), loss
+
+    def training_step(self, batch):
+        return self.loss(self.net, batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def fit_stack(strategy, loss, settings=None, message=None):
+    model, trainer = Stacked(loss), make_trainer(strategy, None, Recipe(accumulate=2, epochs=1), settings)
+    if message is None:
+        trainer.fit(model, my_batches(6))
+        return snapshot(model.net)
+    with pytest.raises(RuntimeError, match=message):
+        trainer.fit(model, my_batches(6))
+    return trainer.global_step
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *(a_skipped_and_a_frozen_block, outputs_changed_in_place, blocks_called_twice, a_call_without_gradients),
+        *(reentrant_checkpoints, other_checkpoints, a_gradient_penalty, frozen_for_one_call),
+    ],
+)
+@pytest.mark.parametrize("no_sync", [False, True])
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_ways_to_use_blocks(run, strategy, no_sync, loss):
+    settings = {"no_sync": no_sync, **({"param_persistence_threshold": 0} if strategy in ZERO else {})}
+    assert_matches(plain_loop(loss), run(fit_stack, strategy, loss, settings))
+
+
+def a_penalty_on_parameters(net, rows):
+    return net(net.first(rows)).mean() + sum(param.square().sum() for param in net.parameters())
+
+
+def blocks_by_rank(net, rows):
+    return net.blocks[2 * rank()](net.first(rows)).mean()
+
+
+def a_saved_state_dict(net, rows):
+    net.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message", "steps"),
+    [
+        (a_penalty_on_parameters, "depends on 'net.*only a piece.*through `parameters", 0),
+        (blocks_by_rank, "Ranks called different units", 0),
+        (a_saved_state_dict, "would give this rank's pieces.*full_weights", 0),
+    ],
+)
+@pytest.mark.parametrize("strategy", FSDP)
+def test_what_would_be_silently_wrong_is_an_error(run, strategy, loss, message, steps):
+    assert run(fit_stack, strategy, loss, message=message) == [steps, steps]
+
+
+class CallsInAHook(Model):
+    def on_train_batch_end(self, outputs, batch, index):
+        self.net(*batch[:2])
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_a_call_outside_a_step_names_full_weights(run, strategy):
+    run(fails, strategy, CallsInAHook, RuntimeError, "Embedding was called outside.*full_weights")
+
+
+def gathered_bytes(strategy, settings):
+    """When the last block runs, and when backward reaches the first: the blocks whose weights take memory."""
+    weights, counts, model = {}, [], Stacked(a_skipped_and_a_frozen_block)
+
+    def count(*_):
+        counts.append([index for index, weight in weights.items() if weight.untyped_storage().nbytes()])
+
+    for index, layer in enumerate(model.net.blocks[:3]):
+        layer[0].register_forward_pre_hook(lambda module, _, index=index: weights.update({index: module.weight}))
+    model.net.blocks[3].inner.register_forward_pre_hook(count)
+    model.net.blocks[0][2].register_forward_hook(lambda _, __, output: output.register_hook(count) and None)
+    make_trainer(strategy, settings=settings, max_steps=2).fit(model, my_batches(2))
+    return counts[2:]
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_a_block_is_whole_only_while_it_runs(run, strategy):
+    assert run(gathered_bytes, strategy, {})[0] == [[], [0]]
+
+
+@pytest.mark.parametrize("strategy", FSDP)
+def test_without_resharding_blocks_stay_whole_until_their_backward(run, strategy):
+    assert run(gathered_bytes, strategy, {"reshard_after_forward": False})[0] == [[0, 1, 2], [0]]
+    default, changed = compare(run, strategy, {"reshard_after_forward": False})
+    assert changed[1] < default[1]
+
+
+@pytest.mark.parametrize("strategy", FSDP)
+def test_the_choice_of_units_decides_the_collectives(run, strategy):
+    default, fewer = compare(run, strategy, {"units": "net.hidden"})
+    assert fewer[1] < default[1] < compare(run, strategy, {"units": [nn.Linear, "LayerNorm"]})[1][1]
+
+
+class CountsCalls(Model):
+    calls = 0
+
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.net.hidden[0].register_forward_pre_hook(self.count)
+
+    def count(self, *_):
+        self.calls += 1
+
+
+def calls(strategy, precision):
+    model, settings = CountsCalls(None), {"activation_checkpointing": True, "units": "net.hidden"}
+    make_trainer(strategy, precision, settings=settings, limit_val_batches=0).fit(model)
+    assert "forward" not in vars(model.net.hidden)
+    return snapshot(model.net), model.calls
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", [*CUT_WEIGHTS, "stoke_deepspeed_zero1"])
+def test_activation_checkpointing_runs_each_unit_twice(run, strategy, precision):
+    states, counts = zip(*run(calls, strategy, precision), strict=True)
+    assert counts == (24, 24)
+    assert_matches(train(Recipe()), states, precision)
+
+
+class SeesTypes(Model):
+    def training_step(self, batch):
+        self.types = self.net.features.weight.dtype, self.net.shift.dtype, self.dtype
+        self.net.shift = self.net.shift.to(self.dtype)
+        return super().training_step(batch)
+
+
+def types(strategy, precision, settings):
+    model = SeesTypes()
+    make_trainer(strategy, precision, settings=settings, max_steps=1, num_sanity_val_steps=0).fit(model)
+    assert_plain(model)
+    return model.types
+
+
+@pytest.mark.parametrize("strategy", FSDP)
+def test_compute_and_buffer_types(run, strategy):
+    half, brain = torch.float16, torch.bfloat16
+    assert run(types, strategy, None, {"compute_dtype": "BF16"})[0] == (brain, brain, brain)
+    settings = {"compute_dtype": half, "buffer_dtype": "float32"}
+    assert run(types, strategy, "stoke_amp", settings)[0] == (half, torch.float32, half)
+    assert_matches(train(Recipe()), run(fit, strategy, "stoke_amp", settings={"compute_dtype": half}), "stoke_amp")
+
+
+def rounded_gradients(strategy, settings):
+    model = SeesRounding()
+    make_trainer(strategy, settings=settings).fit(model)
+    return snapshot(model.net), model.rounded["grads"]
+
+
+@pytest.mark.parametrize("strategy", FSDP)
+def test_the_reduce_type(run, strategy):
+    states, rounded = zip(*run(rounded_gradients, strategy, {"reduce_dtype": "float16"}), strict=True)
+    assert rounded == (True, True)
+    assert_matches(train(Recipe()), states, "stoke_amp")
+    assert_matches(
+        train(WINDOWS), run(fit, strategy, "stoke_apex_o2", WINDOWS, settings={"reduce_dtype": "fp32"}), "O2"
+    )
+
+
+def offloads(strategy, precision):
+    seen = []
+
+    def look(trainer, _):
+        holder = trainer.strategy.engine.units[0].holders[0][0]
+        seen.append(holder._params[0].offload_to_cpu if strategy == "stoke_fsdp" else holder.module.move_params_to_cpu)
+
+    callbacks = [L.pytorch.callbacks.LambdaCallback(on_train_end=look)]
+    return fit(strategy, precision, WINDOWS, settings={"cpu_offload": True}, callbacks=callbacks), seen[0]
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("strategy", FSDP)
+def test_cpu_offload(ranks, strategy, size, precision):
+    states, seen = zip(*ranks(size)(offloads, strategy, precision), strict=True)
+    assert all(seen)
+    assert_matches(train(WINDOWS), states, precision)
+
+
+def test_fairscale_without_flattening_or_buckets_sends_each_parameter(run):
+    default, unflattened = compare(run, FSDP[1], {"flatten_parameters": False})
+    assert default[1] < unflattened[1] < compare(run, FSDP[1], {"flatten_parameters": False, "bucket_cap_mb": 0})[1][1]
+
+
+def factors(strategy, settings):
+    seen = []
+    look = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda trainer, _: seen.append(trainer.strategy.engine.top))
+    state = fit(strategy, settings=settings, callbacks=[look])
+    return state, (seen[0].gradient_predivide_factor, seen[0].gradient_postdivide_factor)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("pre", (3, 1)), ("post", (1, 3))])
+def test_fairscales_divide_factors(ranks, name, expected):
+    states, found = zip(*ranks(3)(factors, FSDP[1], {f"gradient_{name}divide_factor": 3}), strict=True)
+    assert found[0] == expected
+    assert_matches(train(Recipe()), states)
+
+
+def hybrid(size, path):
+    recipe, held = Recipe("AdamW", clip=0.5), []
+    look = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda _, m: held.append(m.net.head.weight.numel()))
+    trainer = make_trainer("stoke_fsdp", None, recipe, {"shard_group_size": size}, max_epochs=1, callbacks=[look])
+    trainer.fit(Model(recipe))
+    trainer.save_checkpoint(path)
+    model = Model(recipe, seed=1)
+    make_trainer("stoke_fsdp", None, recipe, {"shard_group_size": size}).fit(model, ckpt_path=path)
+    return snapshot(model.net), held[0]
+
+
+@pytest.mark.parametrize(("size", "held"), [(2, (72, 71, 72, 71)), (1, (143,) * 4)])
+def test_hybrid_sharding(ranks, tmp_path, size, held):
+    states, found = zip(*ranks(4)(hybrid, size, tmp_path / "a.ckpt"), strict=True)
+    assert found == held
+    assert_matches(train(Recipe("AdamW", clip=0.5)), states)
+
+
+class WithExample(Model):
+    def __init__(self, example):
+        super().__init__()
+        self.example_input_array = global_batches(1)[0][:2] if example else None
+
+    def forward(self, tokens, features):
+        return self.net(tokens, features)
+
+
+def summary(strategy, example):
+    rows = []
+
+    class Keeps(L.pytorch.callbacks.ModelSummary):
+        @staticmethod
+        def summarize(data, total, trainable, *_, **__):
+            rows.append((total, trainable))
+
+    make_trainer(strategy, max_steps=1, callbacks=[Keeps()], enable_model_summary=True).fit(WithExample(example))
+    return rows
+
+
+@pytest.mark.parametrize("example", [False, True])
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_lightnings_summary_counts_whole_weights(run, strategy, example):
+    assert run(summary, strategy, example)[0] == [(756, 739)]
+
+
+class FailsAlone(Model):
+    def on_train_epoch_end(self):
+        time.sleep(4 * rank())
+        raise ZeroDivisionError
+
+
+def fail_alone(strategy):
+    model = FailsAlone()
+    with pytest.warns(UserWarning, match="left on the meta device"), pytest.raises(ZeroDivisionError):
+        make_trainer(strategy).fit(model)
+    assert model.net.head.weight is model.net.embedding.weight
+    return {name: (param.shape, param.is_meta) for name, param in model.net.named_parameters()}
+
+
+def test_a_rank_that_fails_alone_does_not_pass_pieces_off_as_weights(run):
+    for found in run(fail_alone, "stoke_fsdp"):
+        assert found == {name: (param.shape, True) for name, param in Net().named_parameters()}
