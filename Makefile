@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup horovod demo test lint bench
+.PHONY: setup horovod demo test lint bench bench-shares
 
 setup: $(READY)
 
@@ -30,3 +30,6 @@ lint: $(READY)
 
 bench: horovod
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-shares: horovod
+	$(BIN)/python benchmarks/shares.py $(ARGS)

@@ -16,9 +16,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "tiny": Workload(width=32, blocks=2, rows=8, steps=60, rounds=60),
-    "mid": Workload(width=512, blocks=4, rows=128, steps=10, rounds=12),
-    "large": Workload(width=1024, blocks=12, rows=8, steps=3, rounds=8),
+    "tiny": Workload(width=32, blocks=2, rows=8, steps=40, rounds=12),
+    "mid": Workload(width=512, blocks=4, rows=128, steps=6, rounds=6),
+    "large": Workload(width=1024, blocks=12, rows=8, steps=3, rounds=3),
 }
 
 

@@ -114,10 +114,10 @@ class Engine:
             shard.param.grad = None
             if self.view.plain:
                 continue
+            # From now on the master only tells the shape of this rank's optimizer state.
+            outline = None if shard.master is None else torch.empty_like(shard.master, device="meta")
             self.restore(shard, together)
-            if shard.master is not None:  # from now on it only tells the shape of this rank's optimizer state
-                shard.master = torch.empty_like(shard.master, device="meta") if self.view.pieces else shard.param
-            shard.weight = shard.param
+            shard.weight, shard.master = shard.param, outline
         self.cast.undo()
 
     def restore(self, shard: Shard, together: bool) -> None:

@@ -145,7 +145,11 @@ class StokeStrategy(Strategy):
         # First, since gathering the masters needs the module on its device.
         with self.until_teardown:
             self.precision_plugin.teardown()
-        super().teardown()
+        module = self.lightning_module
+        # Lightning moves the module to the CPU, which fails for one that an exception left on the meta device.
+        hollow = module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
+        with _lightning.overriding(module, cpu=lambda: module) if hollow else nullcontext():
+            super().teardown()
 
     # Running steps
 

@@ -44,7 +44,7 @@ def fit_and_look(strategy, precision, recipe, settings, attributes, path=None):
 
     def look(trainer, _):
         (engine,) = trainer.strategy.engine.engines.values()
-        assert type(engine).__name__ == "DeepSpeedEngine"
+        assert type(engine).__base__.__name__ == "DeepSpeedEngine"
         for name in attributes:
             value = engine
             for part in name.split("."):

@@ -1,5 +1,6 @@
 """Real rank processes that stay alive between tests, since starting them takes longer than most cases."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -69,6 +70,9 @@ class RankGroup:
 def _serve(rank, size, accelerator, port, pipe):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     os.environ.update(TEST_RANK=str(rank), TEST_RANKS=str(size))
+    if hasattr(os, "SCHED_BATCH"):
+        # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import lightning as L
     import torch
 
@@ -79,6 +83,7 @@ def _serve(rank, size, accelerator, port, pipe):
     warnings.simplefilter("ignore")
     strategy = StokeDDPStrategy(timeout=TIMEOUT)
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
+    gc.freeze()  # DeepSpeed collects garbage as it starts, and need not search the libraries for it
     while True:
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:

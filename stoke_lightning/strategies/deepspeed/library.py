@@ -89,12 +89,16 @@ def starting(device: torch.device) -> Iterator[None]:
 
 def start_engine(module: nn.Module, config: dict[str, Any], device: torch.device, until: ExitStack) -> Any:
     """The optimizer only tells ZeRO what to lay out. Its hooks go, since we say when a gradient is sent."""
-    import deepspeed
+    from deepspeed import DeepSpeedConfig, DeepSpeedEngine
+
+    class Started(DeepSpeedEngine):
+        def _broadcast_model(self) -> None:
+            """Ranks agree already, and it fails on 0-d and channels-last parameters."""
 
     trained = [param for param in module.parameters() if param.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0.0) if trained and config["zero_optimization"]["stage"] else None
     with starting(device):
-        engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
+        engine = Started(None, module, optimizer, config=config, config_class=DeepSpeedConfig(config))
     until.callback(engine.destroy)
     if optimizer is not None:
         engine.set_gradient_accumulation_boundary(True)  # each backward gives a result, and windows are added up here

@@ -94,6 +94,12 @@ class UnitStrategy(DistributedStrategy):
                 summarise = partial(self._summarise, callback.on_fit_start)
                 self.until_teardown.enter_context(_lightning.overriding(callback, on_fit_start=summarise))
 
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """It may be called again during a run, and parameter groups often depend on shapes."""
+        engine = self.stoke_precision.run.engine
+        with whole_shapes(engine) if engine is not None and engine.wrapped else nullcontext():
+            super().setup_optimizers(trainer)
+
     def _summarise(self, hook: Any, trainer: Trainer, module: LightningModule) -> None:
         """Lightning's summary counts the parameters, and calls the module if that has an example input."""
         calls = module.example_input_array is not None

@@ -1,0 +1,73 @@
+"""Rank processes and Trainers, for the benchmarks."""
+
+import gc
+import json
+import logging
+import os
+import platform
+import sys
+import tempfile
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+
+from stoke_lightning.registry import STRATEGIES
+
+DISTRIBUTED = [name for name in STRATEGIES if name != "stoke_single"]
+TIMEOUT = timedelta(minutes=30)
+MIB = 2**20
+
+
+def describe_machine():
+    return f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, Lightning {L.__version__}"
+
+
+def print_row(*cells, header=False):
+    print("| " + " | ".join(cells) + " |", flush=True)
+    if header:
+        print("|---" * len(cells) + "|", flush=True)
+
+
+def train(make_model, steps, accelerator, **arguments):
+    gc.collect()  # the last Trainer and its module refer to each other
+    torch.manual_seed(0)
+    model = make_model()
+    trainer = L.Trainer(
+        accelerator=accelerator,
+        devices=dist.get_world_size(),
+        max_epochs=1,
+        use_distributed_sampler=False,
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **arguments,
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(model.batches(steps), batch_size=None))
+    return model
+
+
+def _rank_main(rank, size, folder, function, args, *arguments):
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    backend = "nccl" if args.accelerator == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/meeting", TIMEOUT, size, rank)
+    Path(folder, f"{rank}.json").write_text(json.dumps(function(args, *arguments)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_fresh_ranks(size, function, args, *arguments):
+    """Each rank's result of `function(args, *arguments)`."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank_main, (size, folder, function, args, *arguments), nprocs=size)
+        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(size)]
