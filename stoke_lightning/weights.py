@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stoke_lightning import _lightning
 from stoke_lightning.callbacks.weight_ema import WeightEMA
 from stoke_lightning.core.engine import RUNNING, Engine
-from stoke_lightning.core.whole import whole_weights, with_values
+from stoke_lightning.core.whole import stand_ins, whole_weights
 
 
 @contextmanager
@@ -36,9 +36,10 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
             stack.enter_context(whole_weights(engine, averages, torch.device(device or engine.ranks.device)))
             _report_the_masters_type(engine, stack)
         elif averages is not None:
-            stack.enter_context(
-                with_values({p: v.to(device or p.device, p.dtype, copy=True) for p, v in averages.items()})
-            )
+            values = {
+                param: value.to(device or param.device, param.dtype, copy=True) for param, value in averages.items()
+            }
+            stack.enter_context(stand_ins(root, values))
         yield
 
 

@@ -264,7 +264,7 @@ def test_without_a_checkpoint_it_is_initialised_as_transformers_does(run):
     assert_identical(*states)
     expected = plain_loop(llama)[0].end
     for key, value in states[0].items():
-        assert value.norm() == pytest.approx(expected[key].norm(), rel=0.1)
+        assert float(value.norm()) == pytest.approx(float(expected[key].norm()), rel=0.1)
 
 
 class ShardsItself(Language):

@@ -48,7 +48,7 @@ class Engine:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.wrapped = False
-        # Whether the parameters hold whole tensors for a while, which forward must use as they are.
+        # Whether the module has other, whole parameters for a while, which forward must use as they are.
         self.aside = False
         # Closed when the engine lets go of the module, with no collective. Also after half a `wrap`.
         self.until_release = ExitStack()

@@ -1,34 +1,42 @@
-"""Giving the parameters of a wrapped module whole tensors for a while."""
+"""Showing a wrapped module with whole parameters for a while."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.shards import put_grad
 
 
 @contextmanager
-def with_values(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Parameters stay the same objects, which keeps ties. Their own tensors and gradients come back at the end."""
-    before = {param: (param.data, param.grad) for param in values}
-    for param, value in values.items():
-        param.grad, param.data = None, value
+def stand_ins(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, nn.Parameter]]:
+    """Register other parameters for a while, with the same ties.
+
+    Giving the real ones another type or device would drop the hooks through which DDP sees their gradients.
+    """
+    new = {param: nn.Parameter(value, param.requires_grad) for param, value in values.items()}
+    slots = [(m._parameters, name, p) for m in root.modules() for name, p in m._parameters.items() if p in new]
+    for registered, name, param in slots:
+        registered[name] = new[param]  # type: ignore[index]
+    try:
+        yield new
+    finally:
+        for registered, name, param in slots:
+            registered[name] = param
+
+
+@contextmanager
+def whole_shapes(engine: Engine) -> Iterator[None]:
+    """For code that reads shapes and no values. It takes no memory, and the parameters stay the same objects."""
+    pieces = {shard: shard.param.data for shard in engine.view if shard.param.shape != shard.shape}
+    for shard, piece in pieces.items():
+        shard.param.data = piece.new_zeros(()).expand(shard.shape)
     try:
         yield
     finally:
-        for param, (data, grad) in before.items():
-            param.grad, param.data = None, data
-            if grad is not None:
-                put_grad(param, grad)
-
-
-def whole_shapes(engine: Engine) -> AbstractContextManager[None]:
-    """For code that only counts. The stand-ins take no memory."""
-    cut = [shard for shard in engine.view if shard.param.shape != shard.shape]
-    return with_values({shard.param: shard.param.new_zeros(()).expand(shard.shape) for shard in cut})
+        for shard, piece in pieces.items():
+            shard.param.data = piece
 
 
 @contextmanager
@@ -51,17 +59,16 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
                 whole = view.gather(shard, shard.master, shard.dtype)
                 # safetensors refuses a tensor that is a part of its storage.
                 values[shard.param] = whole.to(device, copy=instead is not None or bool(shard.spans))
-    with engine.standing_aside(), with_values(values):
+    with engine.standing_aside(), stand_ins(engine.module, values) as shown:
         engine.aside = True
         try:
             yield
         finally:
             engine.aside = False
-        values = {param: param.data for param in values}
     if instead is not None:
         return
     for shard in view:
-        whole = values[shard.param]
+        whole = shown[shard.param].data
         if shard.master is not None and shard.has_own_master:
             shard.master.data.copy_(shard.cut(whole))
         weight = whole if shard.param.shape == shard.shape else shard.cut(whole)

@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
-from tests.support.training import OSS, PIECES, STRATEGIES, ZERO, Model, assert_identical, assert_matches, fit, make_trainer
+from tests.support.training import (
+    OSS,
+    PIECES,
+    STRATEGIES,
+    ZERO,
+    Model,
+    assert_identical,
+    assert_matches,
+    fit,
+    make_trainer,
+)
 
 
 class Wrapper(torch.optim.Optimizer):

@@ -118,7 +118,7 @@ def _parse(section: Any, schema: Schema, prefix: str) -> dict[str, Any]:
         elif path in _FIXED:
             if flag(path, value) != _FIXED[path][0]:
                 raise ValueError(f"The DeepSpeed config cannot have {path}={value!r}: {_FIXED[path][1]}.")
-        elif not (isinstance(value, Mapping) and value.get("enabled") is False):
+        elif not (isinstance(value, Mapping) and str(value.get("enabled")).strip().lower() == "false"):
             hint = f": {_REFUSED[path]}. Remove it." if path in _REFUSED else f".{suggest(key, schema)}"
             raise ValueError(f"The DeepSpeed config cannot hold {path!r}{hint} It takes: {', '.join(schema)}.")
     return parsed

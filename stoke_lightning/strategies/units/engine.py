@@ -133,7 +133,7 @@ class UnitEngine(WindowEngine):
                     exact[param] = weight[span.start : span.stop].to("cpu", copy=True)
 
     def _guard(self, cut: set[Tensor]) -> None:
-        guards.guard_gradients(map(self._shards.__getitem__, cut), lambda: self.aside, self.until_release)
+        guards.guard_gradients(map(self._shards.__getitem__, cut), self.until_release)
         for module in self.module.modules():
             own = module.named_parameters(recurse=False, remove_duplicate=False)
             if shards := {name: self._shards[param] for name, param in own if param in cut}:

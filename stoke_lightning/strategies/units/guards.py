@@ -20,16 +20,15 @@ def outside_a_step_error(module: nn.Module) -> RuntimeError:
     )
 
 
-def guard_gradients(shards: Iterable[Shard], allowed: Callable[[], bool], until: ExitStack) -> None:
+def guard_gradients(shards: Iterable[Shard], until: ExitStack) -> None:
     """A gradient that reaches a piece directly would be of that piece alone, and never averaged."""
 
     def refuse(name: str, _: Tensor) -> None:
-        if not allowed():
-            raise RuntimeError(
-                f"The loss depends on {name!r} where a rank holds only a piece of it: through `parameters()`, or "
-                "outside the call of its unit. Use the weight as an attribute of its module, and choose `units` so "
-                "that it is used within its own."
-            )
+        raise RuntimeError(
+            f"The loss depends on {name!r} where a rank holds only a piece of it: through `parameters()`, or outside "
+            "the call of its unit. Use the weight as an attribute of its module, and choose `units` so that it is used "
+            "within its own."
+        )
 
     for shard in shards:
         trains = shard.param.requires_grad
@@ -47,10 +46,10 @@ def guard_state_dict(
         if not allowed():
             raise RuntimeError(f"`state_dict` would give this rank's pieces of the weights. {_USE_FULL_WEIGHTS}")
 
-    def cut(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def cut(owner: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, shard in shards.items():
             value = state.get(prefix + name)
-            if isinstance(value, Tensor) and value.shape == shard.shape and shard.param.shape != shard.shape:
+            if isinstance(value, Tensor) and value.shape == shard.shape != owner._parameters[name].shape:
                 state[prefix + name] = shard.cut(value)
 
     until.enter_context(module.register_state_dict_pre_hook(refuse))
