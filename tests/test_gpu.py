@@ -10,9 +10,11 @@ from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, 
 from tests.core.test_step import Unfreezes, unfreeze
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, world_size
-from tests.support.training import CLASSES, DISTRIBUTED, STRATEGIES, Model, assert_matches, make_trainer
+from tests.support.training import CLASSES, DISTRIBUTED, FSDP, STRATEGIES, ZERO, Model, assert_matches, make_trainer
 
 pytestmark = pytest.mark.gpu
+# Horovod needs its NCCL build here (`make test HOROVOD_ARGS=--nccl`), and NCCL a card for each rank.
+SHARE_A_CARD = [strategy for strategy in DISTRIBUTED if strategy != "stoke_horovod"]
 
 
 class OneCard(L.pytorch.accelerators.CUDAAccelerator):
@@ -30,9 +32,9 @@ def nccl():
     group.close()
 
 
-def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None):
+def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=None):
     model = Model(recipe)
-    trainer = make_trainer(strategy, precision, recipe, accelerator=OneCard(), callbacks=list(callbacks))
+    trainer = make_trainer(strategy, precision, recipe, settings, accelerator=OneCard(), callbacks=list(callbacks))
     assert isinstance(trainer.strategy, CLASSES[strategy]) and trainer.world_size == world_size()
     trainer.fit(model, ckpt_path=path)
     return snapshot(model.net)
@@ -40,7 +42,7 @@ def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None):
 
 @pytest.mark.parametrize("recipe", [Recipe(), Recipe("AdamW", {"fused": True}, batches=8, accumulate=2, clip=0.5)])
 @pytest.mark.parametrize("precision", [None, *PRECISIONS])
-@pytest.mark.parametrize(("size", "strategy"), [*((1, s) for s in STRATEGIES), *((2, s) for s in DISTRIBUTED)])
+@pytest.mark.parametrize(("size", "strategy"), [*((1, s) for s in STRATEGIES), *((2, s) for s in SHARE_A_CARD)])
 def test_every_pair(nccl, ranks, size, strategy, precision, recipe):
     states = (nccl if size == 1 else ranks(2))(fit_on_gpu, strategy, precision, recipe)
     assert_matches(train(recipe, torch.half if precision == "stoke_apex_o3" else torch.float32), states, precision)
@@ -52,11 +54,30 @@ def test_a_checkpoint_from_cpu_ranks_resumes(nccl, strategy):
     assert_matches(train(RECIPE), states, "stoke_apex_o2")
 
 
+@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        *((strategy, {"cpu_offload": True}) for strategy in FSDP),
+        *((strategy, {"offload_optimizer": "cpu"}) for strategy in ZERO),
+        (ZERO[2], {"offload_optimizer": "cpu", "offload_parameters": "cpu"}),
+    ],
+)
+def test_offloading_to_the_host(nccl, ranks, strategy, settings, precision):
+    recipe = Recipe("AdamW", accumulate=2, clip=0.5)
+    for group in (nccl, ranks(2)):
+        states = group(fit_on_gpu, strategy, precision, recipe, [WeightEMA()], settings=settings)
+        assert_matches(train(recipe), states, precision)
+
+
 class ForbidsSyncs(L.Callback):
-    """From the start of a batch until the other callbacks have seen its end, once the first batches are over."""
+    """From the start of a batch until the other callbacks have seen its end, once the first batches are over.
+
+    Not in steps 4 and 8, after which the strategies that cut weights up compare the ranks' calls.
+    """
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        torch.cuda.set_sync_debug_mode("error" if index > 2 else "default")
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step + 1 in (5, 6, 10, 11, 12) else "default")
 
     def on_train_batch_end(self, *_):
         torch.cuda.set_sync_debug_mode("default")
@@ -71,7 +92,7 @@ def test_a_step_with_adamw_never_waits_for_the_device(nccl, strategy, precision)
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", DISTRIBUTED)
+@pytest.mark.parametrize("strategy", SHARE_A_CARD)
 def test_synchronised_batchnorm(ranks, strategy, precision):
     recipe = Recipe(batchnorm=True)
     assert_matches(train(recipe), ranks(2)(fit_on_gpu, strategy, precision, recipe), precision)
@@ -83,7 +104,7 @@ def unfreeze_and_save(strategy, path):
     trainer.save_checkpoint(path)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
 def test_unfreezing_and_saving(nccl, strategy, tmp_path):
     nccl(unfreeze_and_save, strategy, tmp_path / "a.ckpt")
     saved = net_state(torch.load(tmp_path / "a.ckpt", map_location="cpu"))

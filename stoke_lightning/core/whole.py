@@ -18,7 +18,7 @@ def stand_ins(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict
     new = {param: nn.Parameter(value, param.requires_grad) for param, value in values.items()}
     slots = [(m._parameters, name, p) for m in root.modules() for name, p in m._parameters.items() if p in new]
     for registered, name, param in slots:
-        registered[name] = new[param]  # type: ignore[index]
+        registered[name] = new[param]
     try:
         yield new
     finally:

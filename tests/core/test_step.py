@@ -39,7 +39,7 @@ class TwoSlopes(L.LightningModule):
         return (3 * self.first.float() + 4 * self.second.float()).sum()
 
     def on_before_optimizer_step(self, optimizer):
-        self.held = [float(p.grad) for p in self.parameters() if p.grad is not None]
+        self.held = [value for p in self.parameters() if p.grad is not None for value in p.grad.tolist()]
         self.norm = float(stoke.grad_norm(self))
 
     def configure_optimizers(self):
@@ -59,7 +59,7 @@ def test_clip_uses_the_norm_of_all_shards(run, strategy, precision):
     for _, norm, weights in results:
         assert norm == pytest.approx(5)
         assert weights == pytest.approx([-0.6, -0.8])
-    if strategy == "stoke_oss_sddp":
+    if strategy in ("stoke_oss_sddp", "stoke_fairscale_fsdp"):
         assert sorted(held for held, _, _ in results) == [[3.0], [4.0]]
 
 

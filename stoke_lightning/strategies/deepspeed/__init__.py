@@ -72,25 +72,14 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         self.strategy_name = f"stoke_deepspeed_zero{self.stage}" if self.stage else "stoke_deepspeed"
         self.cuts_weights = self.stage == 3
 
-        sizes = {"reduce_bucket_size": reduce_bucket_size, "allgather_bucket_size": allgather_bucket_size}
-        stage_3 = (prefetch_bucket_size, param_persistence_threshold, max_live_parameters, max_reuse_distance)
-        for name, value in (sizes | dict(zip(STAGE_3_SIZES, stage_3, strict=True))).items():
-            if value is not None:
-                self._needs_stage(
-                    name, {"reduce_bucket_size": (0, 3), "allgather_bucket_size": (1, 2)}.get(name, (3, 3))
-                )
-                key = name if name in sizes else f"stage3_{name}"
-                agree(zero, key, integer(name, value, int(name in sizes)), f"{name}={value!r}")
-        for key, name, value, least in (
-            ("offload_optimizer", "offload_optimizer", offload_optimizer, 1),
-            ("offload_param", "offload_parameters", offload_parameters, 3),
-        ):
-            if value is not None:
-                agree(zero.setdefault(key, {}), "device", offload_device(name, value), f"{name}={value!r}")
-            if zero.get(key, {}).get("device", "none") == "none":
-                zero.pop(key, None)
-            else:
-                self._needs_stage(name, (least, 3))
+        self._set_size("reduce_bucket_size", reduce_bucket_size, (0, 3))
+        self._set_size("allgather_bucket_size", allgather_bucket_size, (1, 2))
+        self._set_size("prefetch_bucket_size", prefetch_bucket_size, (3, 3))
+        self._set_size("param_persistence_threshold", param_persistence_threshold, (3, 3))
+        self._set_size("max_live_parameters", max_live_parameters, (3, 3))
+        self._set_size("max_reuse_distance", max_reuse_distance, (3, 3))
+        self._set_offload("offload_optimizer", "offload_optimizer", offload_optimizer, (1, 3))
+        self._set_offload("offload_parameters", "offload_param", offload_parameters, (3, 3))
         for name, value in (("gather_weights", self.gather_weights), ("staging_dir", self.staging.folder)):
             if value is not None:
                 self._needs_stage(name, (3, 3))
@@ -98,9 +87,23 @@ class StokeDeepSpeedStrategy(UnitStrategy):
             self._needs_stage("units without activation_checkpointing", (3, 3))
         if flops_profiler is not None:
             given = {"enabled": True, **flops_profiler} if isinstance(flops_profiler, Mapping) else flops_profiler
-            agree(
-                self.config, "flops_profiler", read_config({"flops_profiler": given})["flops_profiler"], "the setting"
-            )
+            profiler = read_config({"flops_profiler": given})["flops_profiler"]
+            agree(self.config, "flops_profiler", profiler, f"flops_profiler={flops_profiler!r}")
+
+    def _set_size(self, name: str, value: Any, stages: tuple[int, int]) -> None:
+        if value is not None:
+            self._needs_stage(name, stages)
+            key, least = (f"stage3_{name}", 0) if name in STAGE_3_SIZES else (name, 1)
+            agree(self.config["zero_optimization"], key, integer(name, value, least), f"{name}={value!r}")
+
+    def _set_offload(self, name: str, key: str, value: Any, stages: tuple[int, int]) -> None:
+        zero = self.config["zero_optimization"]
+        if value is not None:
+            agree(zero.setdefault(key, {}), "device", offload_device(name, value), f"{name}={value!r}")
+        if zero.get(key, {}).get("device", "none") == "none":
+            zero.pop(key, None)
+        else:
+            self._needs_stage(name, stages)
 
     def _needs_stage(self, name: str, stages: tuple[int, int]) -> None:
         if not stages[0] <= self.stage <= stages[1]:

@@ -90,7 +90,7 @@ class Stage3Holder:
                 pieces[index] = buffer[self.params[index].ds_id][: self.own[index].stop - self.own[index].start]
         for index, earlier in enumerate(self._earlier):
             if earlier is not None:
-                pieces[index] = earlier if pieces[index] is None else earlier + pieces[index]
+                pieces[index] = earlier if (later := pieces[index]) is None else earlier + later
         self._sent, self._earlier = [], []
         return pieces
 

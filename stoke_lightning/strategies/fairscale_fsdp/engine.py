@@ -20,7 +20,8 @@ from stoke_lightning._lightning import overriding
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import even_spans, put_grad
 from stoke_lightning.strategies.fairscale_fsdp.on_cpu import without_cuda
-from stoke_lightning.strategies.units.engine import UnitEngine, UnitOptions
+from stoke_lightning.strategies.units.cutting import UnitOptions
+from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
 
 
@@ -123,6 +124,7 @@ class FairScaleFSDPEngine(UnitEngine):
             "move_grads_to_cpu": False,
         }
         self._held: list[FairScaleHolder] = []
+        self.top: Any = None
 
     def wrap_model(self) -> None:
         if self.ranks.device.type == "cpu":
@@ -145,7 +147,7 @@ class FairScaleFSDPEngine(UnitEngine):
     def start(self) -> None:
         # The outermost instance shares its streams and its buckets with those inside it.
         modules = nn.ModuleList(holder.module for holder in self._held)
-        self.top: Any = FullyShardedDataParallel(modules, **{**self._arguments, "flatten_parameters": False})
+        self.top = FullyShardedDataParallel(modules, **{**self._arguments, "flatten_parameters": False})
         self.top._lazy_init()
 
     def begin_forward(self) -> None:

@@ -11,7 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import even_spans
-from stoke_lightning.strategies.units.engine import UnitEngine, UnitOptions
+from stoke_lightning.strategies.units.cutting import UnitOptions
+from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
 
 
@@ -39,8 +40,8 @@ class FSDPHolder:
         self.own = [spans[dist.get_rank() % size] for spans in self.spans]
         self.module: Any = fully_shard(_Weights(weights), mesh=mesh, **arguments)
         self._state = self.module._get_fsdp_state()
-        self._group = self._state._fsdp_param_group
-        self._params = self._group.fsdp_params
+        self._group: Any = self._state._fsdp_param_group
+        self._params: list[Any] = self._group.fsdp_params
 
     def pieces(self) -> list[Tensor]:
         return [param.sharded_param._local_tensor.detach() for param in self._params]

@@ -4,7 +4,6 @@ The ranks also form a `torch.distributed` group, since torchmetrics, `sync_dist`
 through that.
 """
 
-import multiprocessing
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -96,7 +95,6 @@ class StokeHorovodStrategy(DistributedStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         """A fork copies the locks that Horovod's thread holds, and memory that InfiniBand has pinned."""
-        has_workers = isinstance(dataloader, DataLoader) and dataloader.num_workers > 0
-        if self.use_fork_server and has_workers and dataloader.multiprocessing_context is None:
-            dataloader.multiprocessing_context = multiprocessing.get_context("forkserver")
+        if self.use_fork_server and isinstance(dataloader, DataLoader) and dataloader.num_workers:
+            dataloader.multiprocessing_context = dataloader.multiprocessing_context or "forkserver"
         return dataloader

@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning._settings import checked, flag, optional_dtype
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.units.engine import UnitEngine, UnitOptions
+from stoke_lightning.strategies.units.cutting import UnitOptions
+from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.strategy import UnitStrategy
 
 

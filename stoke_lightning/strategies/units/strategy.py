@@ -23,7 +23,7 @@ from stoke_lightning.core.staging import Staging, is_staged
 from stoke_lightning.core.whole import whole_shapes, whole_weights
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
-from stoke_lightning.strategies.units.engine import UnitOptions
+from stoke_lightning.strategies.units.cutting import UnitOptions
 
 
 class UnitStrategy(DistributedStrategy):
