@@ -9,7 +9,7 @@ import time
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -90,7 +90,7 @@ def main():
         devices=args.devices,
         max_epochs=args.epochs,
         gradient_clip_val=1.0,
-        callbacks=[ParameterCount(), StatusReport(), EMALoss(), checkpoint],
+        callbacks=[ParameterCount(), StatusReport(), EMALoss(), TQDMProgressBar(), checkpoint],
         logger=CSVLogger(args.out, name="digits"),
         log_every_n_steps=20,
         enable_model_summary=False,

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, get_args
 
 import torch
@@ -151,6 +151,22 @@ def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitSt
             update(interval, update_plateau_schedulers)
 
     until.enter_context(overriding(loop, _update_learning_rates=update_unless_skipped))
+
+
+def after_evaluation_epoch_start(trainer: Trainer, then: Callable[[], None], until: ExitStack) -> None:
+    """Call `then` after the users' `on_*_epoch_start` hooks of each evaluation. A strategy has no hook there."""
+    evaluations = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+    hooks = [
+        *((loop, "_on_evaluation_epoch_start") for loop in evaluations),
+        (trainer.predict_loop, "_on_predict_epoch_start"),
+    ]
+
+    def start(original: Callable[[], None]) -> None:
+        original()
+        then()
+
+    for loop, name in hooks:
+        until.enter_context(overriding(loop, **{name: partial(start, getattr(loop, name))}))
 
 
 def is_logging_step(trainer: Trainer) -> bool:

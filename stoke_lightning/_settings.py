@@ -33,6 +33,7 @@ _RETIRED = {
     "clear_autocast_cache": "autocast's cache is always off, so leave it out",
     "force_input_to_fp32": "inputs are cast to the type of the weights, so leave it out",
     "no_broadcast_optim_state": "checkpoints always hold the whole optimizer state, so leave it out",
+    "allgather_bucket_size": "DeepSpeed gathers each flat buffer in one collective, so leave it out",
     "verbose": "use the StatusReport callback",
     "progressive_layer_drop": "DeepSpeed removed it; skip layers in the model, alike on every rank",
     "aio": "it tunes NVMe offload, which is not available; use offload_optimizer='cpu'",

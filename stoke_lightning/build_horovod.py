@@ -39,6 +39,8 @@ def _missing_tools(nccl: bool) -> None:
         raise BuildError(f"--nccl needs a CUDA build of torch, and this is {torch.__version__}.")
     if shutil.which(shlex.split(_compiler())[0]) is None:
         raise BuildError(f"The C++ compiler {_compiler()!r} was not found. Install g++ 10 or newer, or set CXX.")
+    if nccl and not (shutil.which("nvcc") or {"HOROVOD_CUDA_HOME", "CUDACXX"} & set(os.environ)):
+        raise BuildError("--nccl needs nvcc. Put it on the PATH, or set HOROVOD_CUDA_HOME.")
     if shutil.which("make") is None:
         raise BuildError("`make` was not found. Install it with your system's package manager.")
 
@@ -49,8 +51,9 @@ def _compiler() -> str:
 
 def _environment(scratch: Path, nccl: bool, jobs: int) -> dict[str, str]:
     compiler = scratch / "c++"
-    # Last, so that it overrides the standard that Horovod asks for.
-    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(shlex.split(_compiler()))} "$@" -std=c++20 -g0\n')
+    # The flag comes last, to override Horovod's. Not when nvcc is the caller: its kernels include nothing of torch.
+    run = f'exec {shlex.join(shlex.split(_compiler()))} "$@"'
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *__NVCC__*|*cudafe1*) {run};; esac\n{run} -std=c++20 -g0\n')
     compiler.chmod(0o755)
     switches = ("WITH_PYTORCH", "WITH_GLOO", "WITHOUT_MPI", "WITHOUT_TENSORFLOW", "WITHOUT_MXNET")
     return {
@@ -81,7 +84,9 @@ def _run(command: list[str], log: Path, environment: dict[str, str] | None = Non
     if process.returncode:
         lines = log.read_text(encoding="utf-8").splitlines()
         errors = [line.strip()[:300] for line in lines if re.search(r"\berror\b", line, re.IGNORECASE)]
-        raise BuildError("\n".join([*errors[:8], f"`pip {command[3]}` failed. The whole output is in {log}."]))
+        raise BuildError(
+            "\n".join([*(errors[:8] or lines[-8:]), f"`pip {command[3]}` failed. The whole output is in {log}."])
+        )
 
 
 def _build(folder: Path, nccl: bool, jobs: int, log: Path) -> Path:
@@ -105,9 +110,13 @@ def _is_installed(wheel: Path) -> bool:
 def install(nccl: bool, cache: Path | None, jobs: int, rebuild: bool) -> None:
     folder = _cache_folder(cache, nccl)
     wheel = None if rebuild else next(folder.glob("horovod-*.whl"), None)
-    if wheel is not None and _is_installed(wheel):
-        print(f"Horovod {VERSION} is installed already, from {wheel}.")
-        return
+    # The build for GPUs serves CPU ranks too.
+    for fitting in (
+        () if rebuild else (*folder.glob("horovod-*.whl"), *_cache_folder(cache, True).glob("horovod-*.whl"))
+    ):
+        if _is_installed(fitting):
+            print(f"Horovod {VERSION} is installed already, from {fitting}.")
+            return
     if wheel is None:
         _missing_tools(nccl)
     folder.mkdir(parents=True, exist_ok=True)

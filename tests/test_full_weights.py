@@ -1,5 +1,8 @@
 """`full_weights`, under every strategy."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -21,7 +24,8 @@ class Looks(Model):
             if rank() == 0:  # alone, and as a plain fp32 module
                 twin, batch = Net(), global_batches(1)[0][:2]
                 twin.load_state_dict(self.net.state_dict())
-                assert torch.equal(self.net(*batch), twin(*batch))
+                for same in (self.net, copy.deepcopy(self.net), pickle.loads(pickle.dumps(self.net))):
+                    assert torch.equal(same(*batch), twin(*batch))
 
     def on_after_backward(self):
         if self.global_step == 5:

@@ -208,8 +208,12 @@ class Engine:
         """Around a validation, test or prediction loop."""
         return nullcontext()
 
-    def after_evaluation_step(self) -> None:
-        """Ranks may have made different calls to the module within the step."""
+    def evaluation_step(self) -> AbstractContextManager[None]:
+        """Within it, ranks may make different calls to the module."""
+        return nullcontext()
+
+    def weights_changed(self) -> None:
+        """Called on every rank when the user may have changed them: gathered copies are out of date."""
 
     def standing_aside(self) -> AbstractContextManager[None]:
         """Around the time that `aside` is set."""

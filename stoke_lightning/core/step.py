@@ -166,7 +166,9 @@ class OptimizerStep:
         assert self.scaler is not None
         if fuse or is_fused(optimizer):  # the kernel reads the flag, so the host need not wait for it
             self.last_skipped = overflow.bool()
-            vars(optimizer)["found_inf"] = overflow
+            # For masters on the host, torch would start a copy of the flag and read it without waiting.
+            offloaded = not overflow.is_cpu and any(s.state_device.type == "cpu" for s in self.prepare(optimizer))
+            vars(optimizer)["found_inf"] = overflow.cpu() if offloaded else overflow
             try:
                 self._update(optimizer, fuse, kwargs)
             finally:

@@ -73,3 +73,4 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
             shard.master.data.copy_(shard.cut(whole))
         weight = whole if shard.param.shape == shard.shape else shard.cut(whole)
         shard.param.data.copy_(weight.to(shard.rounding or weight.dtype))
+    engine.weights_changed()

@@ -75,7 +75,7 @@ class StokeDeepSpeedPrecision(StokePrecision):
             self.scaler = LossScaler(
                 2.0 ** given.get("initial_scale_power", 16),
                 growth_interval=given.get("loss_scale_window", 1000),
-                min_scale=given.get("min_loss_scale", 1.0),
+                min_scale=given.get("min_loss_scale", 1.0) or None,
                 hysteresis=given.get("hysteresis", 1),
             )
 

@@ -179,18 +179,16 @@ class StokeStrategy(Strategy):
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
-        with self.precision_plugin.val_step_context():
-            return self._evaluated(self.lightning_module.validation_step(*args, **kwargs))
+        with self.engine.evaluation_step(), self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluated(super().test_step(*args, **kwargs))
+        with self.engine.evaluation_step():
+            return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluated(super().predict_step(*args, **kwargs))
-
-    def _evaluated(self, output: Any) -> Any:
-        self.engine.after_evaluation_step()
-        return output
+        with self.engine.evaluation_step():
+            return super().predict_step(*args, **kwargs)
 
     def _start_evaluating(self) -> None:
         """Lightning calls it after the callbacks, which may have put other weights in."""

@@ -92,6 +92,15 @@ def closures(loop, gan, rows, index, optimizers):
         optimizer.step(closure=closure)
 
 
+def clamp_after_each_step(loop, gan, rows, index, optimizers):
+    for _ in range(2):
+        optimizers[1].zero_grad()
+        loop.manual_backward(critic_loss(gan, rows))
+        optimizers[1].step()
+        for param in gan.critic.parameters():
+            param.data.clamp_(-0.25, 0.25)
+
+
 class PlainLoop:
     def __init__(self):
         self.gan = make_gan()
@@ -147,6 +156,7 @@ ROUTINES = [
     clip_between_backwards,
     step_without_a_synced_backward,
     closures,
+    clamp_after_each_step,
 ]
 
 

@@ -59,7 +59,7 @@ def test_clip_uses_the_norm_of_all_shards(run, strategy, precision):
     for _, norm, weights in results:
         assert norm == pytest.approx(5)
         assert weights == pytest.approx([-0.6, -0.8])
-    if strategy in ("stoke_oss_sddp", "stoke_fairscale_fsdp"):
+    if strategy == "stoke_oss_sddp":
         assert sorted(held for held, _, _ in results) == [[3.0], [4.0]]
 
 

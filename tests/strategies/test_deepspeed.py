@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from itertools import product
 
 import lightning as L
 import pytest
@@ -93,7 +94,6 @@ def test_small_buckets_mean_more_collectives(run, strategy):
 
 
 def test_sizes_reach_deepspeed(run):
-    check(run, ZERO[0], {"allgather_bucket_size": 64}, {"optimizer.allgather_bucket_size": 64})
     names = ("prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
     sizes = dict(zip(names, (50, 20, 300, 400), strict=True))
     check(run, ZERO[2], sizes, {f"zero_{name}": size for name, size in sizes.items()})
@@ -104,12 +104,29 @@ def test_at_stage_3_weights_that_do_not_persist_are_gathered_again_for_backward(
     assert changed[1] > default[1]
 
 
-@pytest.mark.parametrize("key", ["overlap_comm", "contiguous_gradients", "reduce_scatter", "round_robin_gradients"])
-@pytest.mark.parametrize("strategy", ZERO)
+@pytest.mark.parametrize(
+    ("strategy", "key"),
+    [
+        *product(ZERO, ["overlap_comm", "contiguous_gradients", "reduce_scatter"]),
+        *product(ZERO[:2], ["round_robin_gradients"]),
+    ],
+)
 def test_zeros_switches_keep_the_weights_right(ranks, strategy, key):
     value = key in ("overlap_comm", "round_robin_gradients")
     config = {"zero_optimization": {key: value, "reduce_bucket_size": 150}}
-    check(lambda *args: ranks(3)(*args), strategy, {"config": config}, {f"_config.zero_config.{key}": value})
+    check(ranks(3), strategy, {"config": config}, {f"_config.zero_config.{key}": value})
+
+
+@pytest.mark.parametrize("config", [{"gradient_predivide_factor": 2}, {"prescale_gradients": True}])
+def test_stage_0_divides_where_it_is_told(run, config):
+    check(run, "stoke_deepspeed", {"config": config}, {f"_config.{key}": value for key, value in config.items()})
+
+
+def test_keys_without_effect_are_listed_in_one_warning():
+    zero = {"stage": 2, "stage3_max_live_parameters": 1e9, "allgather_bucket_size": 5e8}
+    config = {"zero_optimization": zero, "memory_breakdown": False, "fp16": {"enabled": False, "unknown": 1}}
+    with pytest.warns(UserWarning, match=r"here: \S+allgather_bucket_size, \S+stage3_max_live_parameters.$"):
+        StokeDeepSpeedStrategy(config=config | {"steps_per_print": float("inf")})
 
 
 def fit_from_file(strategy, path):
@@ -181,11 +198,12 @@ def refuse_config(strategy, config, precision, message):
         ({"optimizer": {"type": "Adam"}}, None, "`configure_optimizers` gives the optimizer"),
         ({"zero_optimization": {"overlap_com": True}}, None, "Did you mean 'overlap_comm'"),
         ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "bf16-true", "fp32 masters"),
-        ({"wall_clock_breakdown": True}, None, "profiler='simple'"),
-        ({"zero_optimization": 2}, None, "key zero_optimization must be a dict"),
+        ({"gradient_predivide_factor": 2}, None, "stage 0 only"),
+        ({"amp": {"enabled": True}, "fp16": {"loss_scale": 1e60}}, None, r"(?s)stoke_apex.*fp16.loss_scale=1e\+60"),
+        ({"zero_optimization": 2}, None, "zero_optimization must be a dict"),
     ],
 )
-def test_a_conflict_or_a_key_without_effect_is_an_error(run, config, precision, message):
+def test_a_conflict_or_an_unknown_key_is_an_error(run, config, precision, message):
     run(refuse_config, ZERO[0], config, precision, message)
 
 

@@ -35,11 +35,14 @@ def launch(out, strategy, precision, settings, launcher=(), env=None):
 @pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_horovod", "stoke_deepspeed_zero3"])
 def test_plain_python_starts_the_ranks_on_loopback(tmp_path, strategy):
     extensions = tmp_path / "extensions"
-    launch(tmp_path, strategy, "stoke_apex", {}, env={"TORCH_EXTENSIONS_DIR": str(extensions)})
+    # That section needs DeepSpeed started, which shared ranks would have done already.
+    settings = {"config": {"activation_checkpointing": {"profile": False}}} if "deepspeed" in strategy else {}
+    launch(tmp_path, strategy, "stoke_apex", settings, env={"TORCH_EXTENSIONS_DIR": str(extensions)})
     assert not extensions.exists(), "nothing is compiled"
 
 
 def test_horovodrun(tmp_path):
+    within_slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
     horovodrun = [
         "-m",
         "horovod.runner.launch",
@@ -51,7 +54,7 @@ def test_horovodrun(tmp_path):
         "--network-interfaces",
         "lo",
     ]
-    launch(tmp_path, "stoke_horovod", "stoke_apex_o2", {}, [*horovodrun, sys.executable])
+    launch(tmp_path, "stoke_horovod", "stoke_apex_o2", {}, [*horovodrun, sys.executable], within_slurm)
 
 
 def test_torchrun(tmp_path):

@@ -30,11 +30,14 @@ RECIPES = {
 }
 
 
-def check(group, strategy, precision, recipe, **arguments):
+def reference_for(recipe, precision, size):
     dtype = WEIGHT_TYPES.get(precision, torch.float32)
+    return train(recipe, dtype, parts=size if dtype.itemsize == 2 else 1)
+
+
+def check(group, strategy, precision, recipe, **arguments):
     states = group(fit, strategy, precision, recipe, **arguments)
-    reference = train(recipe, dtype, parts=group.size if dtype.itemsize == 2 else 1)
-    assert_matches(reference, states, precision)
+    assert_matches(reference_for(recipe, precision, group.size), states, precision)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -1,5 +1,6 @@
 """The strategies that cut weights up: units, their settings, and code that expects whole weights."""
 
+import copy
 import dataclasses
 import time
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stoke_lightning import full_weights
 from stoke_lightning.strategies.units.choice import assign_parameters, choose_blocks
 from tests.strategies.test_lifecycle import assert_plain
 from tests.strategies.test_settings import WINDOWS, SeesRounding, compare, fails
@@ -80,12 +82,23 @@ class Wrapping(nn.Module):
         return {"result": Result((hidden * self.gain).view(-1, 7)), "nothing": None}
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(3, 7))
+
+    def forward(self):
+        return self.table[1]
+
+
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.Linear(7, 7)
-        self.blocks = nn.ModuleList([block(), block().requires_grad_(False), block(), Wrapping(), block()])
+        self.blocks = nn.ModuleList(
+            [block(), block().requires_grad_(False), block(), Wrapping(), block(), Positions(), nn.LSTM(7, 3)]
+        )
 
     def forward(self, rows, **arguments):
         for layer in self.blocks[:3]:
@@ -142,6 +155,25 @@ def frozen_for_one_call(net, rows):
     return other + net(net.first(rows)).square().mean()
 
 
+def a_block_that_returns_its_weight(net, rows):
+    with torch.no_grad():
+        constant = net.blocks[5]()
+    return (net.first(rows) * net.blocks[5]() + constant).square().mean()
+
+
+def a_momentum_update_before_the_forward(net, rows):
+    for teacher, student in zip(net.blocks[1].parameters(), net.blocks[0].parameters(), strict=True):
+        teacher.data = 0.5 * teacher.data + 0.5 * student.data
+    for param in net.first.parameters():
+        param.data.clamp_(-0.2, 0.2)
+    return net(nn.functional.linear(rows, net.first.weight, net.first.bias)).square().mean()
+
+
+def a_recurrent_block(net, rows):
+    net.blocks[6].flatten_parameters()
+    return net.blocks[6](net.first(rows).expand(2, -1, -1))[0].square().mean()
+
+
 def plain_loop(loss):
     net = Stack()
     start, optimizer = snapshot(net), torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
@@ -180,6 +212,7 @@ def fit_stack(strategy, loss, settings=None, message=None):
     [
         *(a_skipped_and_a_frozen_block, outputs_changed_in_place, blocks_called_twice, a_call_without_gradients),
         *(reentrant_checkpoints, other_checkpoints, a_gradient_penalty, frozen_for_one_call),
+        *(a_block_that_returns_its_weight, a_momentum_update_before_the_forward, a_recurrent_block),
     ],
 )
 @pytest.mark.parametrize("no_sync", [False, True])
@@ -197,6 +230,25 @@ def blocks_by_rank(net, rows):
     return net.blocks[2 * rank()](net.first(rows)).mean()
 
 
+def a_change_after_the_gather(net, rows):
+    hidden = net.first(rows)
+    next(net.first.parameters()).data.mul_(0.5)
+    return net.first(hidden).mean()
+
+
+def a_change_to_a_gathered_weight(net, rows):
+    net.first.weight.data.mul_(0.5)
+    return (rows @ net.first.weight + net.first.bias).mean()
+
+
+def a_copy(net, rows):
+    return copy.deepcopy(net.blocks[0])(rows).mean()
+
+
+def a_weight_outside_its_unit(net, rows):
+    return (net.first(rows) @ net.blocks[0][2].weight).mean()
+
+
 def a_saved_state_dict(net, rows):
     net.state_dict()
 
@@ -205,6 +257,10 @@ def a_saved_state_dict(net, rows):
     ("loss", "message", "steps"),
     [
         (a_penalty_on_parameters, "depends on 'net.*only a piece.*through `parameters", 0),
+        (a_change_after_the_gather, "'net.first.weight' was changed while it was gathered", 0),
+        (a_change_to_a_gathered_weight, "'net.first.weight' was changed while it was gathered", 0),
+        (a_copy, "Sequential was copied while it held pieces.*full_weights", 0),
+        (a_weight_outside_its_unit, "whole only within its own call.*`units`", 0),
         (blocks_by_rank, "Ranks called different units", 0),
         (a_saved_state_dict, "would give this rank's pieces.*full_weights", 0),
     ],
@@ -222,6 +278,36 @@ class CallsInAHook(Model):
 @pytest.mark.parametrize("strategy", CUT_WEIGHTS)
 def test_a_call_outside_a_step_names_full_weights(run, strategy):
     run(fails, strategy, CallsInAHook, RuntimeError, "Embedding was called outside.*full_weights")
+
+
+class CallsAfterValidation(Model):
+    def on_validation_epoch_end(self):
+        self.net(*global_batches(1)[0][:2])
+
+
+def test_without_whole_weights_that_holds_for_evaluation_hooks_too(run):
+    settings = {"gather_weights": False}
+    run(fails, "stoke_fsdp", CallsAfterValidation, RuntimeError, "Linear was called outside", settings=settings)
+
+
+class SwapsWeights(Model):
+    def on_validation_epoch_start(self):
+        for param in self.parameters():
+            param.data.mul_(2)
+
+    def validation_step(self, batch):
+        with full_weights(self):
+            self.net.head.bias.data[0] += 1
+        super().validation_step(batch)
+
+
+def validate_swapped(strategy):
+    return make_trainer(strategy).validate(SwapsWeights(), verbose=False)[0]["val_loss"]
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_evaluation_sees_the_changes_that_its_hooks_make(run, strategy):
+    assert run(validate_swapped, strategy) == pytest.approx([validate_swapped("stoke_single")] * 2)
 
 
 def gathered_bytes(strategy, settings):
@@ -342,9 +428,16 @@ def test_cpu_offload(ranks, strategy, size, precision):
     assert_matches(train(WINDOWS), states, precision)
 
 
-def test_fairscale_without_flattening_or_buckets_sends_each_parameter(run):
-    default, unflattened = compare(run, FSDP[1], {"flatten_parameters": False})
-    assert default[1] < unflattened[1] < compare(run, FSDP[1], {"flatten_parameters": False, "bucket_cap_mb": 0})[1][1]
+def test_fairscales_flattening_and_buckets_save_collectives(run):
+    default, flattened = compare(run, FSDP[1], {"flatten_parameters": True})
+    assert flattened[1] < default[1] < compare(run, FSDP[1], {"bucket_cap_mb": 0})[1][1]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_fairscale_flattens_tied_frozen_and_half_weights(ranks, size):
+    recipe = Recipe("AdamW", accumulate=2, clip=0.5)
+    states = ranks(size)(fit, FSDP[1], "stoke_apex_o2", recipe, settings={"flatten_parameters": True})
+    assert_matches(train(recipe), states, "stoke_apex_o2")
 
 
 def factors(strategy, settings):

@@ -73,6 +73,7 @@ def _serve(rank, size, accelerator, port, pipe):
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.disable()
     import lightning as L
     import torch
 
@@ -84,6 +85,7 @@ def _serve(rank, size, accelerator, port, pipe):
     strategy = StokeDDPStrategy(timeout=TIMEOUT)
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
     gc.freeze()  # DeepSpeed collects garbage as it starts, and need not search the libraries for it
+    gc.enable()
     while True:
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:

@@ -18,7 +18,13 @@ from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
 from stoke_lightning.strategies.base import require
-from stoke_lightning.strategies.deepspeed.config import STAGE_3_SIZES, agree, offload_device, read_config
+from stoke_lightning.strategies.deepspeed.config import (
+    STAGE_3_SIZES,
+    agree,
+    check_for_stage,
+    offload_device,
+    read_config,
+)
 from stoke_lightning.strategies.units.strategy import UnitStrategy
 
 _INSTALL = 'pip install "deepspeed>=0.19.8,<0.20"'
@@ -33,7 +39,6 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         offload_optimizer: "cpu" keeps masters, gradients and optimizer state in host memory. From stage 1.
         offload_parameters: "cpu" keeps the pieces of the weights there too. At stage 3.
         reduce_bucket_size: How many gradient elements travel together.
-        allgather_bucket_size: How many updated weights travel together, at stages 1 and 2.
         prefetch_bucket_size: How many weights are gathered ahead of their use, at stage 3.
         param_persistence_threshold: A parameter of at most this many elements stays gathered for a step, at stage 3.
         max_live_parameters: The most weights that prefetching may leave gathered, at stage 3.
@@ -52,18 +57,17 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         config: dict[str, Any] | str | Path | None = None,
         offload_optimizer: str | None = None,
         offload_parameters: str | None = None,
-        reduce_bucket_size: int | None = None,
-        allgather_bucket_size: int | None = None,
-        prefetch_bucket_size: int | None = None,
-        param_persistence_threshold: int | None = None,
-        max_live_parameters: int | None = None,
-        max_reuse_distance: int | None = None,
+        reduce_bucket_size: int | float | None = None,
+        prefetch_bucket_size: int | float | None = None,
+        param_persistence_threshold: int | float | None = None,
+        max_live_parameters: int | float | None = None,
+        max_reuse_distance: int | float | None = None,
         flops_profiler: dict[str, Any] | None = None,
         no_sync: bool | None = None,
         **kwargs: Any,
     ) -> None:
         require("deepspeed", "stoke_deepspeed", _INSTALL)
-        self.config = read_config(config)
+        self.config, ignored = read_config(config)
         zero = self.config.setdefault("zero_optimization", {})
         if stage is not None:
             agree(zero, "stage", integer("stage", stage, 0, 3), f"stage={stage!r}")
@@ -73,7 +77,6 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         self.cuts_weights = self.stage == 3
 
         self._set_size("reduce_bucket_size", reduce_bucket_size, (0, 3))
-        self._set_size("allgather_bucket_size", allgather_bucket_size, (1, 2))
         self._set_size("prefetch_bucket_size", prefetch_bucket_size, (3, 3))
         self._set_size("param_persistence_threshold", param_persistence_threshold, (3, 3))
         self._set_size("max_live_parameters", max_live_parameters, (3, 3))
@@ -87,8 +90,9 @@ class StokeDeepSpeedStrategy(UnitStrategy):
             self._needs_stage("units without activation_checkpointing", (3, 3))
         if flops_profiler is not None:
             given = {"enabled": True, **flops_profiler} if isinstance(flops_profiler, Mapping) else flops_profiler
-            profiler = read_config({"flops_profiler": given})["flops_profiler"]
+            profiler = read_config({"flops_profiler": given})[0]["flops_profiler"]
             agree(self.config, "flops_profiler", profiler, f"flops_profiler={flops_profiler!r}")
+        check_for_stage(self.config, ignored)
 
     def _set_size(self, name: str, value: Any, stages: tuple[int, int]) -> None:
         if value is not None:

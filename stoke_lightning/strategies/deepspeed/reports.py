@@ -10,6 +10,7 @@ from deepspeed.profiling.flops_profiler import FlopsProfiler
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.shards import Shard
 from stoke_lightning.core.whole import whole_shapes
+from stoke_lightning.strategies.deepspeed.library import starting
 
 _log = logging.getLogger("lightning.pytorch.stoke")
 
@@ -36,7 +37,8 @@ class Configured(Engine):
                 "number_checkpoints": "num_checkpoints",
                 "synchronize_checkpoint_boundary": "synchronize",
             }
-            deepspeed.checkpointing.configure(None, **{names.get(key, key): value for key, value in given.items()})
+            with starting(self.ranks.device):
+                deepspeed.checkpointing.configure(None, **{names.get(key, key): value for key, value in given.items()})
 
     def refuse_unfreezing(self, shards: Sequence[Shard]) -> None:
         raise RuntimeError(

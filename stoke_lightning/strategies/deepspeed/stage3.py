@@ -23,12 +23,11 @@ def _offload_of(engine: Any) -> Any:
 class Stage3Holder:
     engine: Any
 
-    def __init__(self, weights: list[Tensor], trains: bool, root: bool, rank: int, size: int) -> None:
+    def __init__(self, weights: list[Tensor], trains: bool, rank: int, size: int) -> None:
         self.module = nn.ParameterList(nn.Parameter(weight, trains) for weight in weights)
         self.params: list[Any] = list(self.module)
         self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
         self.own = [spans[rank] for spans in self.spans]
-        self._root = root
         # DeepSpeed gathers into new memory each time, so what autograd saved of a weight would never be freed.
         self._whole = [torch.empty_like(weight) for weight in weights]
         self._gathered = True
@@ -60,8 +59,7 @@ class Stage3Holder:
         return self._whole
 
     def after_forward(self) -> None:
-        if not self._root:
-            self.free()
+        self.free()
 
     def before_backward(self) -> None:
         offload = _offload_of(self.engine)
@@ -109,7 +107,7 @@ class Stage3Engine(Configured, UnitEngine):
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
         dtype = weights[0].dtype
-        holder = Stage3Holder(weights, trains, root, self.ranks.rank, self.ranks.size)
+        holder = Stage3Holder(weights, trains, self.ranks.rank, self.ranks.size)
         with starting(self.ranks.device):  # now, so that only one unit is whole at a time
             config = engine_config(self.config, dtype, 1)
             deepspeed.zero.Init(module=holder.module, config_dict_or_path=config, dtype=dtype)

@@ -22,7 +22,8 @@ class StokeFairScaleFSDPStrategy(FullyShardedStrategy):
     """Weights, gradients and optimizer state are cut up by FairScale's FullyShardedDataParallel.
 
     Args:
-        flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter.
+        flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter. The pieces
+            of two equal modules then need not line up, as a moving average of one in the other would need.
         bucket_cap_mb: Send small gradients together, in buckets of this size. With 0 each travels alone.
         gradient_predivide_factor: Divides gradients before they are added up. By default about the root of the
             number of ranks, which keeps fp16 gradients in range.
@@ -35,7 +36,7 @@ class StokeFairScaleFSDPStrategy(FullyShardedStrategy):
     def __init__(
         self,
         *,
-        flatten_parameters: bool = True,
+        flatten_parameters: bool = False,
         bucket_cap_mb: float = 25,
         gradient_predivide_factor: float | None = None,
         gradient_postdivide_factor: float | None = None,

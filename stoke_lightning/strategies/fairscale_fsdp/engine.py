@@ -140,7 +140,7 @@ class FairScaleFSDPEngine(UnitEngine):
         self.top, self._held = None, []
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
-        reshard = self._reshard_after_forward and not root
+        reshard = self._reshard_after_forward or root
         self._held.append(FairScaleHolder(weights, reshard, self._reduce_dtype, self._arguments))
         return self._held[-1]
 

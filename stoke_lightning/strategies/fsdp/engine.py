@@ -34,7 +34,9 @@ class _Weights(nn.Module):
 
 
 class FSDPHolder:
-    def __init__(self, weights: list[Tensor], mesh: DeviceMesh, **arguments: Any) -> None:
+    def __init__(self, weights: list[Tensor], mesh: DeviceMesh, root: bool, **arguments: Any) -> None:
+        # It is not needed in backward, so it stays out of the order from which FSDP prefetches there.
+        self._root = root
         size = mesh.size(mesh.ndim - 1)
         self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
         self.own = [spans[dist.get_rank() % size] for spans in self.spans]
@@ -47,11 +49,17 @@ class FSDPHolder:
         return [param.sharded_param._local_tensor.detach() for param in self._params]
 
     def before_forward(self) -> list[Tensor]:
-        self._state._pre_forward(self.module, (), {})
+        if self._root:
+            self.module.unshard()
+        else:
+            self._state._pre_forward(self.module, (), {})
         return [param.unsharded_param.data for param in self._params]
 
     def after_forward(self) -> None:
-        self._state._post_forward(self.module, (), None)
+        if self._root:
+            self.module.reshard()
+        else:
+            self._state._post_forward(self.module, (), None)
 
     def before_backward(self) -> None:
         self._group.pre_backward(True)
@@ -82,8 +90,8 @@ class FSDPEngine(UnitEngine):
     ) -> None:
         super().__init__(ranks, options, **kwargs)
         self._mesh = mesh
-        self._reshard_after_forward = reshard_after_forward
         self._arguments = {
+            "reshard_after_forward": reshard_after_forward,
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
             "offload_policy": CPUOffloadPolicy(pin_memory=ranks.device.type != "cpu")
             if cpu_offload
@@ -93,8 +101,7 @@ class FSDPEngine(UnitEngine):
         self.top: Any = _Weights([])
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
-        reshard = self._reshard_after_forward and not root
-        holder = FSDPHolder(weights, self._mesh, reshard_after_forward=reshard, **self._arguments)
+        holder = FSDPHolder(weights, self._mesh, root, **self._arguments)
         self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
         return holder
 

@@ -7,7 +7,7 @@ through that.
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, LSFEnvironment, SLURMEnvironment
 from torch.utils.data import DataLoader
 
 from stoke_lightning._settings import checked, choice, flag, positive
@@ -64,8 +64,9 @@ class StokeHorovodStrategy(DistributedStrategy):
         return None
 
     def set_world_ranks(self) -> None:
-        # Lightning has no way to add to the launchers that it detects.
-        if type(self.cluster_environment) is LightningEnvironment and HorovodrunEnvironment.detect():
+        # Lightning has no way to add to the launchers that it detects. Within a SLURM job, every rank would be rank 0.
+        detected = (LightningEnvironment, SLURMEnvironment, LSFEnvironment)
+        if type(self.cluster_environment) in detected and HorovodrunEnvironment.detect():
             self.cluster_environment = HorovodrunEnvironment()
         super().set_world_ranks()
 

@@ -46,6 +46,8 @@ class HorovodEngine(HookedEngine):
         self._summed: set[Tensor] = set()
 
     def wrap_optimizer(self) -> None:
+        # Its backward runs torch's NCCL collectives, which may deadlock with Horovod's if ranks order them differently.
+        self.overlaps = not any(isinstance(module, torch.nn.SyncBatchNorm) for module in self.module.modules())
         self.watch_gradients()
 
     @torch.no_grad()
@@ -60,6 +62,12 @@ class HorovodEngine(HookedEngine):
                 hvd.broadcast_(_flat(values).view(torch.uint8), 0, name=f"start {number}")  # it has no bf16 or bool
                 if values.data_ptr() != tensor.data_ptr():
                     tensor.copy_(values)
+
+    def unwrap(self, *, together: bool = True) -> None:
+        if self.wrapped and not together:
+            # Stopping Horovod fails the other ranks too, and would hide the errors that they are about to raise.
+            self.ranks.all_failed()
+        super().unwrap(together=together)
 
     @contextmanager
     def setting_aside(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:

@@ -1,6 +1,6 @@
-"""The hooks on the user's modules that make weights appear when they are called."""
+"""The hooks on the user's modules that make weights appear when they are used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,77 +8,127 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_lightning.core.shards import Shard
+from stoke_lightning.strategies.units import guards
+from stoke_lightning.strategies.units.audit import Audit
 from stoke_lightning.strategies.units.evaluation import Evaluation
-from stoke_lightning.strategies.units.guards import CallOrder, outside_a_step_error
-from stoke_lightning.strategies.units.unit import Pass, Unit
+from stoke_lightning.strategies.units.unit import Unit
+
+
+class _Parameters(dict[str, Any]):
+    """A module's `_parameters`. Only attribute access looks a name up; `parameters()` and `state_dict()` iterate."""
+
+    def __init__(self, module: nn.Module, on_access: Callable[[], None]) -> None:
+        super().__init__(module._parameters)
+        self._attributes, self._on_access = vars(module), on_access
+
+    def __getitem__(self, name: str) -> Any:
+        self._on_access()
+        return self._attributes.get(name, self.get(name))
+
+    def __reduce__(self) -> Any:
+        return dict, (), None, None, iter(self.items())
 
 
 class Calls:
-    def __init__(self, units: dict[nn.Module, Unit], shared: Pass, order: CallOrder, until: ExitStack) -> None:
-        """The first of `units` is the root, which the engine opens."""
+    def __init__(self, units: dict[nn.Module, Unit], shards: dict[Tensor, Shard], audit: Audit) -> None:
+        """The first of `units` is the root."""
         self.evaluation: Evaluation | None = None
-        self._units = list(units.values())
-        self._root = self._units[0]
-        self._pass, self._order = shared, order
-        self._paused = False
+        # Set during a training step. The root is gathered at its first use, so that it has the changes made before.
+        self.open_root: Callable[[], None] | None = None
+        self.allows_state_dict = False
+        self._units, self._shards, self._audit = units, shards, audit
+        self._root = next(iter(units.values()))
+        self._hooks = ExitStack()
         # For each call of a block that has not returned, whether it placed the weights.
         self._opened: list[bool] = []
 
-        def hook(module: nn.Module, before: Any, after: Any) -> None:
-            # Outermost, since the user's own hooks may read the weights.
-            until.enter_context(module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True))
-            until.enter_context(module.register_forward_hook(torch.compiler.disable(after), always_call=True))
+    def install(self) -> None:
+        for number, (block, unit) in enumerate(self._units.items()):
+            owners: dict[nn.Module, dict[str, Tensor]] = {}
+            for param, slots in unit.slots.items():
+                for module, name in slots:
+                    owners.setdefault(module, {})[name] = param
+            for module, params in owners.items():
+                shards = {name: self._shards[param] for name, param in params.items()}
+                guards.guard_state_dict(module, shards, lambda: self.allows_state_dict, self._hooks)
+                if unit is self._root:
+                    self._hook(module, partial(self._enter_owner, params), partial(self._leave_owner, params))
+                    module._parameters = _Parameters(module, self._use_root)
+                    self._hooks.callback(_make_plain, module)
+            if unit is not self._root:
+                self._hook(block, partial(self._enter_block, number, unit), partial(self._leave_block, unit))
 
-        for number, (block, unit) in list(enumerate(units.items()))[1:]:
-            hook(block, partial(self._enter_block, number), partial(self._leave_block, unit))
-        in_root: dict[nn.Module, dict[str, Tensor]] = {}
-        for param, slots in self._root.slots.items():
-            for module, name in slots:
-                in_root.setdefault(module, {})[name] = param
-        for module, params in in_root.items():
-            hook(module, partial(self._show, params, True), partial(self._show, params, False))
+    def remove(self) -> None:
+        self._hooks.close()
 
-    def _enter_block(self, number: int, block: nn.Module, _: Any) -> None:
-        unit = self._units[number]
+    def _hook(self, module: nn.Module, before: Callable[..., None], after: Callable[..., Any]) -> None:
+        def enter(called: nn.Module, _: Any) -> None:
+            if called is not module:
+                raise guards.copied_module_error(called)
+            before(module)
+
+        def leave(called: nn.Module, _: Any, output: Any) -> Any:
+            return after(module, output) if called is module else output
+
+        # Outermost, since the user's own hooks may read the weights.
+        self._hooks.enter_context(module.register_forward_pre_hook(torch.compiler.disable(enter), prepend=True))
+        self._hooks.enter_context(module.register_forward_hook(torch.compiler.disable(leave), always_call=True))
+
+    def _use_root(self) -> None:
+        if self._root.placed is None and self.open_root is not None:
+            self.open_root()
+
+    def _enter_block(self, number: int, unit: Unit, block: nn.Module) -> None:
         self._opened.append(False)
-        if self._paused or unit.placed is not None:
-            return
-        if self._root.placed is None:
-            raise outside_a_step_error(block)
-        if self.evaluation is not None:
-            self.evaluation.fetch(unit)
-        else:
-            self._order.note(number)
-            unit.open([param for param in unit.slots if param.requires_grad])
-        self._opened[-1] = True
+        if unit.placed is None:
+            self._use_root()
+            if self._root.placed is None or not (self.evaluation is None or self.evaluation.in_step):
+                raise guards.outside_a_step_error(block)
+            if self.evaluation is not None:
+                self.evaluation.fetch(unit)
+            else:
+                self._audit.note_call(number)
+                unit.open([param for param in unit.slots if param.requires_grad])
+            self._opened[-1] = True
 
-    def _leave_block(self, unit: Unit, block: nn.Module, _: Any, output: Any) -> Any:
-        if not self._opened.pop():
-            return output
-        if self.evaluation is None:
+    def _leave_block(self, unit: Unit, block: nn.Module, output: Any) -> Any:
+        opened = self._opened.pop()
+        if output is not None and unit.placed is not None:
+            self._audit.compare(unit.placed)
+        if opened and self.evaluation is None:
             return unit.close(output)
-        unit.unplace()
+        if opened:
+            unit.unplace()
         return output
 
-    def _show(self, params: dict[str, Tensor], entering: bool, module: nn.Module, *_: Any) -> None:
+    def _enter_owner(self, params: dict[str, Tensor], module: nn.Module) -> None:
         """The root is gathered once, and a weight may be frozen for one call within the step."""
-        weights = self._root.placed
-        if weights is None:
-            if entering and not self._paused:
-                raise outside_a_step_error(module)
-            return
-        for name, param in params.items():
-            vars(module)[name] = weights[param].detach() if entering and not param.requires_grad else weights[param]
+        self._use_root()
+        if self._root.placed is None:
+            raise guards.outside_a_step_error(module)
+        vars(module).update({name: self._root.placed[p].detach() for name, p in params.items() if not p.requires_grad})
+
+    def _leave_owner(self, params: dict[str, Tensor], module: nn.Module, output: Any) -> None:
+        if (weights := self._root.placed) is not None:
+            vars(module).update({name: weights[param] for name, param in params.items()})
+            if output is not None:
+                self._audit.compare({param: weights[param] for param in params.values()})
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        placed = {unit: unit.placed for unit in self._units if unit.placed is not None}
+        """With no hook left on the module, it can be copied and pickled."""
+        placed = {unit: unit.placed for unit in self._units.values() if unit.placed is not None}
         for unit in placed:
             unit.unplace()
-        self._paused = True
+        self.remove()
         try:
             yield
         finally:
-            self._paused = False
+            self.install()
             for unit, weights in placed.items():
                 unit.place(weights)
+
+
+def _make_plain(module: nn.Module) -> None:
+    module._parameters = dict(module._parameters.items())

@@ -16,6 +16,7 @@ from stoke_lightning.core.staging import Staging, page_out
 from stoke_lightning.strategies.pieces import Places
 from stoke_lightning.strategies.reduction import WindowEngine
 from stoke_lightning.strategies.units import guards
+from stoke_lightning.strategies.units.audit import Audit
 from stoke_lightning.strategies.units.calls import Calls
 from stoke_lightning.strategies.units.choice import assign_parameters
 from stoke_lightning.strategies.units.unit import Holder, Pass, Unit
@@ -42,8 +43,6 @@ class CuttingEngine(WindowEngine):
         # The root comes first.
         self.units: list[Unit] = []
         self._pass = Pass()
-        self._order = guards.CallOrder(ranks)
-        self._own_state_dict = False
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
         """Shard flat, whole weights of one type, which are on the device and the same on all ranks."""
@@ -80,10 +79,10 @@ class CuttingEngine(WindowEngine):
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}
         for block, slots in assigned.items():
-            unit = Unit(block_names[block], slots, self._pass)
+            unit = Unit(block_names[block], slots, self._pass, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
-            self._cut(unit, exact, root=block is module)
+            self._cut(unit, exact)
         self.start()
         for holder, params in self._holders():
             for index, (param, piece) in enumerate(zip(params, holder.pieces(), strict=True)):
@@ -94,10 +93,13 @@ class CuttingEngine(WindowEngine):
                 if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
                     shard.master = nn.Parameter(master)
         self._places = Places(cut)
-        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._pass, self._order, self.until_release)
-        self._guard(cut)
+        self._audit = Audit(self.ranks, self._shards)
+        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._shards, self._audit)
+        self.until_release.callback(self._calls.remove)
+        self._calls.install()
+        guards.guard_gradients(map(self._shards.__getitem__, cut), self.until_release)
 
-    def _cut(self, unit: Unit, exact: dict[Tensor, Tensor], root: bool) -> None:
+    def _cut(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
         for param in unit.slots:
             kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
@@ -106,18 +108,11 @@ class CuttingEngine(WindowEngine):
             for param in params:
                 page_out(param)
             self.ranks.broadcast(weights)
-            holder = self.hold([weight.to(dtype) for weight in weights], trains=trains, root=root)
+            holder = self.hold([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
             unit.holders.append((holder, params))
             for param, weight, span in zip(params, weights, holder.own, strict=True):
                 if weight.dtype != dtype and self.casting.masters:
                     exact[param] = weight[span.start : span.stop].to("cpu", copy=True)
-
-    def _guard(self, cut: set[Tensor]) -> None:
-        guards.guard_gradients(map(self._shards.__getitem__, cut), self.until_release)
-        for module in self.module.modules():
-            own = module.named_parameters(recurse=False, remove_duplicate=False)
-            if shards := {name: self._shards[param] for name, param in own if param in cut}:
-                guards.guard_state_dict(module, shards, lambda: self.aside or self._own_state_dict, self.until_release)
 
     def _holders(self) -> Iterator[tuple[Holder, list[Tensor]]]:
         return (pair for unit in self.units for pair in unit.holders)
@@ -159,8 +154,8 @@ class CuttingEngine(WindowEngine):
         return torch.empty_like(like, device="cpu") if staging is None else staging.empty(like)
 
     def state_dict(self) -> dict[str, Any]:
-        self._own_state_dict = True
+        self._calls.allows_state_dict = True
         try:
             return super().state_dict()
         finally:
-            self._own_state_dict = False
+            self._calls.allows_state_dict = False

@@ -22,7 +22,7 @@ class UnitEngine(CuttingEngine):
     def __init__(self, ranks: Ranks, options: UnitOptions, **kwargs: Any) -> None:
         super().__init__(ranks, options, **kwargs)
         self._gradients = GradientPieces(borrowed=self.lends_gradients, kept_by_user=options.manual)
-        self._in_step = self._unchecked = False
+        self._unchecked = False
         # Parameters whose `.grad` is this rank's whole gradient, and not yet a reduced piece.
         self._held_back: set[Tensor] = set()
 
@@ -37,31 +37,31 @@ class UnitEngine(CuttingEngine):
     def settle(self) -> None:
         """Wait for all reductions, and free all gathered weights."""
 
-    # Training. The root stays gathered from the start of a step to the end of its backward.
+    # Training. The root stays gathered from its first use in a step to the end of backward.
 
     def before_forward(self) -> None:
         super().before_forward()
-        self.refresh()
-        self._in_step = True
-        self._open_root()
+        self._rest()
+        self._calls.open_root = self._open_root
 
     def after_forward(self, backward_follows: bool) -> None:
         super().after_forward(backward_follows)
-        self._in_step = False
+        self._calls.open_root = None
         if not backward_follows:
             self._rest()
 
     def _open_root(self) -> None:
-        self._rest()
+        root = self.units[0]
         self._places.put_back()
-        self.begin_forward()
-        with torch.enable_grad():
-            self.units[0].open([p for p in self.units[0].slots if self._shards[p].trains or p.requires_grad])
+        with torch.inference_mode(False), torch.enable_grad():
+            self.begin_forward()
+            root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
+        self._audit.remember(root.placed or {})
 
     def _rest(self) -> None:
         """Leave a forward pass that no backward follows."""
         if self.units[0].placed is not None:
-            self.units[0].after_forward()
+            self._audit.check_remembered()
             self.end_forward()
             self._finish_units()
 
@@ -75,14 +75,12 @@ class UnitEngine(CuttingEngine):
         if root.placed is None:
             self._open_root()
         assert root.placed is not None
-        root.after_forward()
+        self._audit.check_remembered()
         self.end_forward()
         root.enter_backward(root.placed)
         # A `.grad` cannot be both a reduced piece and a whole one.
         reduced = any(s.grad is not None and s.param not in self._held_back for s in self.view)
         self._reduce(run, reduces=reduced or not self.holds_back)
-        if self._in_step:  # manual optimization
-            self._open_root()
 
     def _reduce(self, run: Callable[[], None], reduces: bool) -> None:
         self._gradients.before_backward()
@@ -113,11 +111,8 @@ class UnitEngine(CuttingEngine):
 
     def finish_reduction(self) -> None:
         if self._held_back:
-            was_open = self.units[0].placed is not None
             self._rest()
             self._reduce(lambda: None, reduces=True)
-            if was_open:
-                self._open_root()
         if not self._unchecked:
             return
         self._unchecked = False
@@ -134,31 +129,40 @@ class UnitEngine(CuttingEngine):
 
     def publish(self, shards: Sequence[Shard]) -> None:
         super().publish(shards)
-        if self._in_step:
-            self._open_root()
+        self.weights_changed()
+
+    def weights_changed(self) -> None:
+        if self._calls.evaluation is None:
+            self._rest()
+        else:
+            self._calls.evaluation.start()
 
     def after_step(self) -> None:
-        self._order.after_step()
+        self._audit.after_step()
 
     # Outside training
 
     def check_ranks(self) -> None:
-        self._order.check()
+        self._audit.check_calls()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self._rest()
         self._calls.evaluation = evaluation = Evaluation(self.units, self.view, self.options.staging is None)
+        self._audit.due_in_evaluation = True
         try:
             evaluation.start()
             yield
         finally:
             evaluation.stop()
-            self._calls.evaluation = None
+            self._calls.evaluation = self._audit.due_in_evaluation = None
 
-    def after_evaluation_step(self) -> None:
-        if self._calls.evaluation is not None:
-            self._calls.evaluation.end_step()
+    @contextmanager
+    def evaluation_step(self) -> Iterator[None]:
+        assert self._calls.evaluation is not None
+        with self._calls.evaluation.step():
+            yield
+        self._audit.due_in_evaluation = False
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Evaluating a module whose weights are cut up. Ranks may call it differently, as `generate` does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,8 +18,10 @@ class Evaluation:
     def __init__(self, units: Sequence[Unit], view: ShardView, gather_all: bool) -> None:
         self._units, self._view, self._gather_all = units, view, gather_all
         self._numbers = {unit: number for number, unit in enumerate(units)}
+        self.in_step = False
 
     def start(self) -> None:
+        self.stop()
         for unit in self._units if self._gather_all else self._units[:1]:
             unit.place(self._gather(unit))
 
@@ -29,8 +32,14 @@ class Evaluation:
     def fetch(self, unit: Unit) -> None:
         self._take_turn(self._numbers[unit])
 
-    def end_step(self) -> None:
-        """Help the ranks that still need weights."""
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """At its end, help the ranks that still need weights."""
+        self.in_step = True
+        try:
+            yield
+        finally:
+            self.in_step = False
         while not self._gather_all and self._take_turn(_NOTHING):
             pass
 

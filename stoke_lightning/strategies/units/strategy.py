@@ -24,6 +24,7 @@ from stoke_lightning.core.whole import whole_shapes, whole_weights
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
 from stoke_lightning.strategies.units.cutting import UnitOptions
+from stoke_lightning.strategies.units.guards import explain
 
 
 class UnitStrategy(DistributedStrategy):
@@ -89,7 +90,11 @@ class UnitStrategy(DistributedStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
-        for callback in vars(trainer)["callbacks"] if self.cuts_weights else ():
+        if not self.cuts_weights:
+            return
+        # That is where people swap in an average of their own.
+        _lightning.after_evaluation_epoch_start(trainer, self.engine.weights_changed, self.until_teardown)
+        for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, ModelSummary):
                 summarise = partial(self._summarise, callback.on_fit_start)
                 self.until_teardown.enter_context(_lightning.overriding(callback, on_fit_start=summarise))
@@ -99,6 +104,11 @@ class UnitStrategy(DistributedStrategy):
         engine = self.stoke_precision.run.engine
         with whole_shapes(engine) if engine is not None and engine.wrapped else nullcontext():
             super().setup_optimizers(trainer)
+
+    def on_exception(self, exception: BaseException) -> None:
+        engine = self.stoke_precision.run.engine
+        if self.cuts_weights and engine is not None and engine.wrapped:
+            explain(exception)
 
     def _summarise(self, hook: Any, trainer: Trainer, module: LightningModule) -> None:
         """Lightning's summary counts the parameters, and calls the module if that has an example input."""

@@ -1,11 +1,12 @@
 """One unit: its whole weights appear while it runs, and its gradients leave when its part of backward is over."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoke_lightning.core.engine import plain_backward_error
 from stoke_lightning.core.shards import Span
@@ -49,8 +50,9 @@ class Pass:
 
 
 class Unit:
-    def __init__(self, name: str, slots: Slots, shared: Pass) -> None:
+    def __init__(self, name: str, slots: Slots, shared: Pass, *, root: bool) -> None:
         self.name = name
+        self.root = root
         self.slots = slots
         self.shapes = {param: param.shape for param in slots}
         self.names: dict[Tensor, str] = {}
@@ -63,33 +65,36 @@ class Unit:
         self._anchor: Tensor | None = None
         self._in_backward = False
         self._graph_task = -1
-        # Calls whose backward has not come yet. A block that is called several times sends its gradients once.
-        self._calls = 0
 
-    # The attributes. `parameters()` and `state_dict()` read `_parameters`, which is never touched.
+    # The attributes. `parameters()` and `state_dict()` read `_parameters`, which keeps the user's.
 
     def place(self, weights: dict[Tensor, Tensor]) -> None:
         self.placed = weights
         for param, weight in weights.items():
             for module, name in self.slots[param]:
                 vars(module)[name] = weight
+                _tell_rnn(module, name, weight)
 
     def unplace(self) -> None:
         for param in self.placed or ():
             for module, name in self.slots[param]:
                 vars(module).pop(name, None)
+                _tell_rnn(module, name, param)
         self.placed = None
 
     # Forward
 
     def open(self, differentiable: Sequence[Tensor]) -> None:
         """Gather and place the weights, as the results of one autograd node that collects their gradients."""
-        weights = {
-            # `.data` has a version counter of its own, which refilling the storage does not advance.
-            param: flat.view(self.shapes[param]).data
-            for holder, params in self.holders
-            for param, flat in zip(params, holder.before_forward(), strict=True)
-        }
+        weights = {}
+        for holder, params in self.holders:
+            for param, flat in zip(params, holder.before_forward(), strict=True):
+                # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
+                # weights are copies, which nothing frees under the user's code, however long that keeps them.
+                weight = flat.view(self.shapes[param]).data
+                weights[param] = weight.clone() if self.root else weight
+            if self.root:
+                holder.after_forward()
         self._anchor = None
         if torch.is_grad_enabled() and weights:
             token = next(iter(weights.values())).new_empty(0).requires_grad_()
@@ -98,33 +103,27 @@ class Unit:
         self.place(weights)
 
     def close(self, output: Any) -> Any:
-        """Let the engine free the weights, and have the output's gradient bring them back."""
+        """Let the engine free a block's weights, and have the output's gradient bring them back."""
         weights, anchor, self._anchor = self.placed, self._anchor, None
         assert weights is not None
         self.unplace()
-        self.after_forward()
-        if anchor is None or output is None:
-            return output
         found: list[Tensor] = []
-        if isinstance(output, Tensor):
-            found.append(output)
-        else:
-            apply_to_collection(output, Tensor, lambda tensor: found.append(tensor), allow_frozen=True)
-        if not found:
+        apply_to_collection(output, Tensor, found.append, allow_frozen=True)
+        # A block of learned positions returns a view of its weight.
+        storages = {weight.untyped_storage()._cdata for weight in weights.values()}
+        new = {t: t.clone() for t in found if t.layout == torch.strided and t.untyped_storage()._cdata in storages}
+        for holder, _ in self.holders:
+            holder.after_forward()
+        if anchor is not None and output is not None and not found:
             raise RuntimeError(
                 f"The unit {self.name!r} returned a {type(output).__name__} in which no tensor was found, so backward "
                 "would not gather its weights. Return tensors, in tuples, dicts or dataclasses, or change `units`."
             )
         tracked = list(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
-        if not tracked:
-            return output
-        self._calls += not self._pass.running
-        new = dict(zip(tracked, _Outputs.apply(anchor, self, weights, *tracked), strict=True))
-        return apply_to_collection(output, Tensor, lambda tensor: new.get(tensor, tensor), allow_frozen=True)
-
-    def after_forward(self) -> None:
-        for holder, _ in self.holders:
-            holder.after_forward()
+        if anchor is not None and tracked:
+            tied = _Outputs.apply(anchor, self, weights, *(new.get(tensor, tensor) for tensor in tracked))
+            new.update(zip(tracked, tied, strict=True))
+        return apply_to_collection(output, Tensor, lambda t: new.get(t, t), allow_frozen=True) if new else output
 
     # Backward
 
@@ -134,7 +133,7 @@ class Unit:
             self._in_backward = True
             # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
             self._graph_task = torch._C._current_graph_task_id() if self._pass.running else -1
-            for holder, _ in self.holders:
+            for holder, _ in () if self.root else self.holders:
                 holder.before_backward()
         self.place(weights)
 
@@ -153,10 +152,9 @@ class Unit:
             self.pending[param] = self.pending[param] + grad if param in self.pending else grad
         # Reentrant checkpointing within the unit gets here from a pass of its own, before the unit is done.
         if self._in_backward and self._graph_task == torch._C._current_graph_task_id():
-            self._calls -= 1
-            self.leave_backward(send=self._calls <= 0)
+            self._leave_backward()
 
-    def leave_backward(self, send: bool) -> None:
+    def _leave_backward(self) -> None:
         # All ranks must send the same tensors. The engine decides before the step what these zeros mean.
         for param, weight in (self.placed or {}).items() if self._in_backward else ():
             if param.requires_grad and param not in self.pending:
@@ -164,7 +162,7 @@ class Unit:
         self._in_backward = False
         self.unplace()
         for holder, params in self.holders:
-            leaving = [param for param in params if param in self.pending] if send and self._pass.reduces else []
+            leaving = [param for param in params if param in self.pending] if self._pass.reduces else []
             self._pass.sent.update(leaving)
             grads = {param: self.pending.pop(param).reshape(-1) for param in leaving}
             holder.after_backward([grads.pop(param, None) for param in params])
@@ -174,9 +172,16 @@ class Unit:
         if not self._pass.running:
             self.unplace()
         if self._in_backward or (self.pending and self._pass.reduces):
-            self.leave_backward(send=True)
+            self._leave_backward()
         self.unplace()
-        self._calls, self._anchor = 0, None
+        self._anchor = None
+
+
+def _tell_rnn(module: nn.Module, name: str, weight: Tensor) -> None:
+    """An RNN keeps a list of its weights. Left to notice by itself, it would have cuDNN keep a whole copy of them."""
+    if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
+        index = module._flat_weights_names.index(name)
+        module._flat_weights[index], module._flat_weight_refs[index] = weight, weakref.ref(weight)  # type: ignore
 
 
 class _Weights(torch.autograd.Function):
