@@ -339,8 +339,12 @@ def test_without_resharding_blocks_stay_whole_until_their_backward(run, strategy
 
 @pytest.mark.parametrize("strategy", FSDP)
 def test_the_choice_of_units_decides_the_collectives(run, strategy):
-    default, fewer = compare(run, strategy, {"units": "net.hidden"})
-    assert fewer[1] < default[1] < compare(run, strategy, {"units": [nn.Linear, "LayerNorm"]})[1][1]
+    one_for_each_unit = {"flatten_parameters": True} if strategy == FSDP[1] else {}
+    fewer, default, more = (
+        compare(run, strategy, {"units": units, **one_for_each_unit})[1][1]
+        for units in ("net.hidden", None, [nn.Linear, "LayerNorm"])
+    )
+    assert fewer < default < more
 
 
 class CountsCalls(Model):
