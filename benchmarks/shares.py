@@ -39,6 +39,7 @@ class Held(Blocks):
         gradients = storage_bytes(param.grad for param in self.parameters())
         if STAGES[strategy.strategy_name] < 2:  # DeepSpeed's stage 1 drops the other ranks' parts once it has reduced
             gradients = max(gradients, self.before_reduction)
+        gc.collect()  # what an earlier run's finalizers let go of
         everything = storage_bytes(gc.get_objects())
         self.held = [storage_bytes(self.parameters()), gradients, storage_bytes(masters + state), everything]
 
@@ -91,7 +92,7 @@ class BuiltLate(Blocks):
 
 def measure_building(args, strategy):
     for workload in ("tiny", "large"):  # the first run imports the engine
-        model = train(partial(BuiltLate, WORKLOADS[workload]), 1, args.accelerator, strategy=strategy)
+        model = train(partial(BuiltLate, WORKLOADS[workload]), 0, args.accelerator, strategy=strategy)
     return model.growth, sum(param.nbytes for param in model.parameters())
 
 

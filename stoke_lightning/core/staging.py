@@ -6,6 +6,7 @@ The user's own initialisation runs on them unchanged, so the weights are those t
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,6 +38,12 @@ def page_out(tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         address, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the memory of freed whole tensors when the pieces that stay lie between them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Staging:

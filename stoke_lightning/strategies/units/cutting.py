@@ -12,7 +12,7 @@ from stoke_lightning.core.casting import CastModule, refuse_overlapping_paramete
 from stoke_lightning.core.meta import replace_tensors
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, ShardView
-from stoke_lightning.core.staging import Staging, page_out
+from stoke_lightning.core.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.strategies.pieces import Places
 from stoke_lightning.strategies.reduction import WindowEngine
 from stoke_lightning.strategies.units import guards
@@ -83,6 +83,7 @@ class CuttingEngine(WindowEngine):
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
             self._cut(unit, exact)
+            return_freed_memory()
         self.start()
         for holder, params in self._holders():
             for index, (param, piece) in enumerate(zip(params, holder.pieces(), strict=True)):
