@@ -112,6 +112,25 @@ def test_resuming_under_another_strategy_precision_and_world_size(ranks, writer,
     assert_matches(train(RECIPE), states, writer[2] or reader[2])
 
 
+def resume_and_overwrite(strategy, path):
+    def overwrite(trainer, *_):
+        if trainer.is_global_zero:
+            path.write_bytes(bytes(path.stat().st_size))
+        trainer.strategy.barrier()
+
+    model = Model(RECIPE, seed=5)
+    callbacks = [*all_callbacks(), LambdaCallback(on_train_batch_end=overwrite)]
+    make_trainer(strategy, None, RECIPE, callbacks=callbacks).fit(model, ckpt_path=path)
+    return snapshot(model.net), callbacks[2].loaded["mask"].tolist()
+
+
+def test_a_run_does_not_depend_on_the_file_that_it_resumed_from(run, tmp_path):
+    whole = run(save_first_epoch, "stoke_fsdp", None, tmp_path)[0]
+    for state, mask in run(resume_and_overwrite, "stoke_fsdp", tmp_path / "epoch=0.ckpt"):
+        assert_identical(whole, state)
+        assert mask == [1, 1]
+
+
 class Noisy(Model):
     def __init__(self, recipe, seed=0):
         super().__init__(recipe, seed)

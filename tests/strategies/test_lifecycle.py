@@ -1,6 +1,7 @@
 """Between calls the module is plain: whole, fp32, and free of the engine."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
+    CUT_WEIGHTS,
     DISTRIBUTED,
     STRATEGIES,
     Model,
@@ -79,6 +81,25 @@ def test_frozen_weights_and_buffers_come_back_unrounded(run, strategy):
     for state in run(fit, strategy, "stoke_apex_o2"):
         for key in ("hidden.0.bias", "shift"):
             assert torch.equal(state[key], Net().state_dict()[key])
+
+
+def parts_left_alive(strategy):
+    def held_bytes():
+        gc.collect()
+        gc.collect()  # what finalizers let go of
+        tensors = [value for value in gc.get_objects() if type(value) in (torch.Tensor, nn.Parameter)]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor.layout == torch.strided)
+
+    sizes = []
+    for _ in range(2):
+        fit(strategy, max_steps=4)
+        sizes.append(held_bytes())
+    return sizes[1] - sizes[0]
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_a_run_leaves_no_pieces_in_its_library(run, strategy):
+    assert max(run(parts_left_alive, strategy)) <= 0
 
 
 def evaluate_at_o3(strategy):

@@ -100,7 +100,17 @@ class Stage3Engine(Configured, UnitEngine):
         super().__init__(*args, **kwargs)
         self._held: dict[torch.dtype, list[Stage3Holder]] = {}
         self._offloads = "offload_optimizer" in self.config["zero_optimization"]
-        self.until_release.callback(self._held.clear)
+        self.until_release.callback(self._forget)
+
+    def _forget(self) -> None:
+        """Caches on DeepSpeed's classes hold its engine and parameters for good, and so every run's buffers."""
+        for engine in self.engines.values():
+            vars(engine.optimizer).clear()
+            engine.optimizer = None
+        for holders in self._held.values():
+            for param in (param for holder in holders for param in holder.params):
+                vars(param).clear()
+        self._held = {}
 
     def wrap_engine(self) -> None:
         self.wrap_model()

@@ -1,7 +1,7 @@
 """FSDP2 shards, gathers, prefetches and reduces each holder. The units say when, through its private hooks."""
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -40,8 +40,8 @@ class FSDPHolder:
         size = mesh.size(mesh.ndim - 1)
         self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
         self.own = [spans[dist.get_rank() % size] for spans in self.spans]
-        self.module: Any = fully_shard(_Weights(weights), mesh=mesh, **arguments)
-        self._state = self.module._get_fsdp_state()
+        self.module = cast(Any, fully_shard(_Weights(weights), mesh=mesh, **arguments))
+        self._state: Any = self.module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
         self._params: list[Any] = self._group.fsdp_params
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, flag, optional_flag, strings
+from stoke_lightning.checkpoint.mapped import load_mapped
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.staging import Staging, is_staged
@@ -136,5 +136,5 @@ class UnitStrategy(DistributedStrategy):
 
     def read_checkpoint(self, path: str | Path, weights_only: bool) -> dict[str, Any]:
         if self.cuts_weights and type(self.checkpoint_io) is TorchCheckpointIO and zipfile.is_zipfile(path):
-            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+            return load_mapped(path, weights_only)
         return super().read_checkpoint(path, weights_only)
