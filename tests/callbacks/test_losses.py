@@ -14,7 +14,7 @@ from tests.support.logs import logged, printed
 from tests.support.operations import CountsOperations
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import rank
-from tests.support.training import DISTRIBUTED, STRATEGIES, Model, fit, make_trainer, tolerance
+from tests.support.training import DISTRIBUTED, STRATEGIES, Model, fit, make_trainer, pairs, tolerance
 
 
 class Scripted(L.LightningModule):
@@ -158,8 +158,7 @@ def added_operations(strategy, precision):
     return counts[1] - counts[0]
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex"])
-@pytest.mark.parametrize("strategy", DISTRIBUTED)
+@pytest.mark.parametrize(("strategy", "precision"), pairs(DISTRIBUTED, ["stoke_apex"], also=[None]))
 def test_no_collective_or_host_read_between_prints(run, strategy, precision):
     for added in run(added_operations, strategy, precision):
         for column in added.T:

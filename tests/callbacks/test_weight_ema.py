@@ -11,6 +11,7 @@ from tests.support.training import (
     assert_identical,
     assert_matches,
     make_trainer,
+    pairs,
     tolerance,
 )
 
@@ -53,8 +54,10 @@ def fit_with_average(strategy, precision, recipe, callback, **arguments):
     return {"live": live, "average": average, "share": model.share, "during": during, "later": later}
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2", "stoke_apex_o3"])
-@pytest.mark.parametrize("strategy", ["auto", "ddp", *STRATEGIES])
+@pytest.mark.parametrize(
+    ("strategy", "precision"),
+    pairs(["auto", "ddp", *STRATEGIES], [None, "stoke_apex_o2"], also=["stoke_apex", "stoke_apex_o3"]),
+)
 def test_the_average_is_the_references_and_is_what_validation_sees(run, strategy, precision):
     recipe = Recipe(batches=5, epochs=1)
     results = run(fit_with_average, strategy, precision, recipe, WeightEMA(0.9), val_check_interval=2)

@@ -16,7 +16,7 @@ from stoke_lightning.callbacks import CheckpointExtras, EMALoss, StatusReport, W
 from tests.support import scripts
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import rank
-from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer, tolerance
+from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer, pairs, tolerance
 
 RECIPE = Recipe("AdamW", batches=3, one_cycle=True)
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -50,8 +50,9 @@ def net_state(checkpoint):
     return {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items()}
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2", "stoke_apex_o3"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2", "stoke_apex_o3"], also=["stoke_apex"])
+)
 def test_the_file_is_a_plain_fp32_checkpoint(run, strategy, precision, tmp_path):
     final = run(save_first_epoch, strategy, precision, tmp_path)[0]
     during, after = (torch.load(tmp_path / name, weights_only=True) for name in ("epoch=1.ckpt", "after.ckpt"))
@@ -80,8 +81,9 @@ def test_the_file_is_a_plain_fp32_checkpoint(run, strategy, precision, tmp_path)
     }
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(["ddp", *STRATEGIES], [None, "stoke_apex_o2"], also=["stoke_apex"])
+)
 def test_a_resumed_run_ends_bit_for_bit_as_the_uninterrupted_one(run, strategy, precision, tmp_path):
     whole = run(save_first_epoch, strategy, precision, tmp_path)
     assert_identical(*whole, *run(resume, strategy, precision, tmp_path / "epoch=0.ckpt"))

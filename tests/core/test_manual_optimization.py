@@ -10,7 +10,7 @@ from torch import nn
 
 import stoke_lightning as stoke
 from tests.support.oracle import Reference, global_batches, snapshot
-from tests.support.training import DISTRIBUTED, STRATEGIES, assert_matches, make_trainer, my_batches
+from tests.support.training import DISTRIBUTED, STRATEGIES, assert_matches, make_trainer, my_batches, pairs
 
 BATCHES = 6
 
@@ -161,8 +161,9 @@ ROUTINES = [
 
 
 @pytest.mark.parametrize("routine", ROUTINES)
-@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_apex", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2"], also=["stoke_bf16", "stoke_apex"])
+)
 def test_routines_match_the_plain_loop(run, strategy, precision, routine):
     assert_matches(PlainLoop().train(routine), run(fit_manually, strategy, precision, routine), precision)
 

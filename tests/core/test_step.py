@@ -23,6 +23,7 @@ from tests.support.training import (
     assert_matches,
     fit,
     make_trainer,
+    pairs,
     tolerance,
     whole_snapshot,
 )
@@ -97,8 +98,9 @@ def fit_with_overflow(strategy, precision, recipe):
     "recipe",
     [Recipe(one_cycle=True), *(Recipe("AdamW", {"fused": fused}, one_cycle=True, clip=1) for fused in (None, True))],
 )
-@pytest.mark.parametrize("precision", ["stoke_amp", "stoke_apex", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", ["ddp", *STRATEGIES])
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(["ddp", *STRATEGIES], ["stoke_amp", "stoke_apex_o2"], also=["stoke_apex"])
+)
 def test_overflow_on_one_rank_skips_the_step_on_all(run, strategy, precision, recipe):
     results = run(fit_with_overflow, strategy, precision, recipe)
     for history, _, status in results:

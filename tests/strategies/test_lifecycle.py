@@ -20,10 +20,9 @@ from tests.support.training import (
     assert_matches,
     fit,
     make_trainer,
+    pairs,
     tolerance,
 )
-
-PRECISIONS = [None, "stoke_apex", "stoke_apex_o2"]
 
 
 def assert_plain(model):
@@ -63,8 +62,7 @@ def every_call(strategy, precision):
     return fitted, results, predictions, snapshot(model.net)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2"], also=["stoke_apex"]))
 def test_fit_validate_test_predict_and_fit_again(run, strategy, precision):
     fitted, losses, predictions, refitted = zip(*run(every_call, strategy, precision), strict=True)
     net, batch = Net(), global_batches(1)[0]
@@ -126,8 +124,9 @@ def arrives_in_bf16(recipe):
     return Model(recipe).to(torch.bfloat16)
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_apex", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2"], also=["stoke_bf16", "stoke_apex"])
+)
 def test_a_model_that_arrives_in_bf16_gets_fp32_masters(run, strategy, precision):
     recipe = Recipe("AdamW", {"lr": 2e-5})
     reference = train(recipe, net=Net().bfloat16().float())

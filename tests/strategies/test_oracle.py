@@ -9,7 +9,7 @@ import torch
 
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS
 from tests.support.oracle import Recipe, train
-from tests.support.training import DISTRIBUTED, OSS, PIECES, STRATEGIES, assert_matches, fit
+from tests.support.training import DISTRIBUTED, OSS, PIECES, STRATEGIES, assert_matches, fit, pairs
 
 ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
 PAIRS = [pair for pair in product(STRATEGIES, ALL_PRECISIONS) if pair not in REFUSED_PAIRS]
@@ -30,18 +30,26 @@ RECIPES = {
 }
 
 
+# Every pair runs without Adam and clipping, and with both. One precision of each kind runs all recipes.
+CASES = [
+    (strategy, precision, recipe)
+    for strategy, precision in PAIRS
+    for recipe in RECIPES
+    if recipe in ("sgd", "adamw-clip") or (strategy, precision) in pairs([strategy], ONE_OF_EACH_KIND, ALL_PRECISIONS)
+]
+
+
 def reference_for(recipe, precision, size):
     dtype = WEIGHT_TYPES.get(precision, torch.float32)
     return train(recipe, dtype, parts=size if dtype.itemsize == 2 else 1)
 
 
 def check(group, strategy, precision, recipe, **arguments):
-    states = group(fit, strategy, precision, recipe, **arguments)
+    states = group(fit, strategy, precision, recipe, num_sanity_val_steps=0, **arguments)
     assert_matches(reference_for(recipe, precision, group.size), states, precision)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize(("strategy", "precision"), PAIRS)
+@pytest.mark.parametrize(("strategy", "precision", "recipe"), CASES)
 def test_every_pair(ranks, strategy, precision, recipe):
     check(ranks(1 if strategy == "stoke_single" else 2), strategy, precision, RECIPES[recipe])
 
@@ -83,8 +91,7 @@ def test_clipping_by_value_and_by_any_norm(run, strategy, clip_by, clip, precisi
     assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2"], also=["stoke_apex"]))
 def test_synchronised_batchnorm(run, strategy, precision):
     recipe = Recipe(batchnorm=True, batches=8, accumulate=2)
     assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
@@ -104,8 +111,9 @@ def test_other_optimizers(run, strategy, optimizer, precision):
     assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
 
 
-@pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp", "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "precision"), pairs(STRATEGIES, ["stoke_bf16", "stoke_apex_o2"], also=["stoke_amp"])
+)
 def test_fused_adamw_with_clipping_matches_unfused(run, strategy, precision):
     unfused = Recipe("AdamW", {"fused": False}, clip=1.0)
     states = run(fit, strategy, precision, replace(unfused, options={"fused": True}))

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import time
 import traceback
 import warnings
@@ -84,9 +85,13 @@ def _serve(rank, size, accelerator, port, pipe):
     warnings.simplefilter("ignore")
     strategy = StokeDDPStrategy(timeout=TIMEOUT)
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
-    gc.freeze()  # DeepSpeed collects garbage as it starts, and need not search the libraries for it
     gc.enable()
+    modules = 0
     while True:
+        if len(sys.modules) > modules + 100:  # DeepSpeed collects garbage as it starts, and need not search libraries
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:
             answer = pickle.dumps((True, function(*args, **kwargs)))

@@ -10,7 +10,7 @@ import torch
 
 from stoke_lightning.callbacks import ParameterCount, SyncedLoss, WeightEMA
 from tests.support.oracle import snapshot
-from tests.support.training import Model, make_trainer
+from tests.support.training import OSS, Model, make_trainer
 
 
 class Reports(Model):
@@ -38,5 +38,5 @@ if __name__ == "__main__":
     if trainer.is_global_zero:
         torch.save(snapshot(model.net), f"{out}/weights.pt")
         torch.save((average.averaged_state_dict(model), loss.values, count.total), f"{out}/callbacks.pt")
-    if "start_method" in settings:
+    if "start_method" in settings and strategy in OSS:
         torch.save(trainer.validate(model, verbose=False), f"{out}/validated.pt")

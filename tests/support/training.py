@@ -29,6 +29,15 @@ PIECES = [*FSDP, *ZERO]
 CUT_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
 
 
+def pairs(strategies, precisions, also):
+    """Each strategy with `precisions`, and with `also` where the step runs on whole tensors under torch or FairScale.
+
+    For features that other engines meet only through the shared step. `test_every_pair` covers the rest of the matrix.
+    """
+    first = ("auto", "ddp", "stoke_single", "stoke_ddp", *OSS)
+    return [(s, precision) for s in strategies for precision in (*precisions, *(also if s in first else ()))]
+
+
 def tolerance(precision):
     return FP32 if precision in (None, "32-true", "64-true", "stoke_apex_o0") else HALF
 

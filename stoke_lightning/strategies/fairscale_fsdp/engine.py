@@ -134,6 +134,9 @@ class FairScaleFSDPEngine(UnitEngine):
                 self.until_release.enter_context(overriding(source, enable_nccl_base_collectives=False))
         warnings.filterwarnings("ignore", "TypedStorage is deprecated|.*is a private function", module="fairscale")
         self.until_release.callback(self._forget)
+        # It allocates and zeroes a whole bucket in every backward, however small the model.
+        needed = 4 * sum(param.numel() + self.ranks.size for param in self.module.parameters()) / 2**20
+        self._arguments["bucket_cap_mb"] = min(self._arguments["bucket_cap_mb"], 2 * needed)
         super().wrap_model()
 
     def _forget(self) -> None:
