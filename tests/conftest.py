@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.ranks import RankGroup  # noqa: E402
+from tests.support.training import PIECES  # noqa: E402
 
 # As the ranks. Half-precision kernels round differently with the number of threads, and the oracle runs here.
 torch.set_num_threads(1)
@@ -37,6 +39,31 @@ def keep_the_environment():
     yield
     for name in os.environ.keys() - before.keys() - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-variants", action="store_true", help="run every variant of a test under every engine")
+
+
+def pytest_collection_modifyitems(config, items):
+    """FSDP, Horovod and DeepSpeed each take half of a test's variants, by turns, which keeps CI under 30 minutes.
+
+    Every test still runs under every engine, and every pair with a precision against the oracle.
+    """
+    if config.getoption("--all-variants"):
+        return
+    engines, variants = [*PIECES, "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("strategy") in engines and "size" not in params and not item.get_closest_marker("gpu"):
+            pair = params["precision"] if item.originalname == "test_every_pair" else None
+            variants[item.path, item.originalname, pair, params["strategy"]].append(item)
+    left_out = set()
+    for number, group in enumerate(variants.values()):
+        # One, two, two and so on, so that neither of two alternating parameters is always the same.
+        left_out.update(item for i, item in enumerate(group) if len(group) > 1 and (i + i // 2 + number) % 2)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
