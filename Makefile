@@ -2,15 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup horovod demo test lint bench bench-shares
+.PHONY: setup horovod demo test lint bench bench-shares bench-checkpoints
 
 setup: $(READY)
 
 # torch goes first, so that nothing else pulls in another version of it.
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install $(PIP_ARGS) -c constraints.txt torch
+	$(BIN)/pip install $(PIP_ARGS) -c constraints.txt -e ".[dev]"
 	touch $@
 
 # Builds it the first time, in a few minutes. The wheel is cached.
@@ -33,3 +33,6 @@ bench: horovod
 
 bench-shares: horovod
 	$(BIN)/python benchmarks/shares.py $(ARGS)
+
+bench-checkpoints: $(READY)
+	$(BIN)/python benchmarks/checkpoints.py $(ARGS)

@@ -32,7 +32,7 @@ def print_row(*cells, header=False):
         print("|---" * len(cells) + "|", flush=True)
 
 
-def train(make_model, steps, accelerator, **arguments):
+def train(make_model, steps, accelerator, ckpt_path=None, **arguments):
     gc.collect()  # the last Trainer and its module refer to each other
     torch.manual_seed(0)
     model = make_model()
@@ -48,7 +48,7 @@ def train(make_model, steps, accelerator, **arguments):
         enable_model_summary=False,
         **arguments,
     )
-    trainer.fit(model, torch.utils.data.DataLoader(model.batches(steps), batch_size=None))
+    trainer.fit(model, torch.utils.data.DataLoader(model.batches(steps), batch_size=None), ckpt_path=ckpt_path)
     return model
 
 

@@ -4,6 +4,8 @@ Importing the package registers the names, as in `Trainer(strategy="stoke_oss_sd
 """
 
 from stoke_lightning import callbacks, registry
+from stoke_lightning.checkpoint.convert import export_safetensors, folder_to_file
+from stoke_lightning.checkpoint.plugin import StokeCheckpointIO
 from stoke_lightning.gradients import grad_norm
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
@@ -21,6 +23,7 @@ __all__ = [
     "StokeAMPPrecision",
     "StokeApexPrecision",
     "StokeBF16Precision",
+    "StokeCheckpointIO",
     "StokeDDPStrategy",
     "StokeDeepSpeedBF16Precision",
     "StokeDeepSpeedPrecision",
@@ -32,6 +35,8 @@ __all__ = [
     "StokeOSSStrategy",
     "StokeSingleStrategy",
     "callbacks",
+    "export_safetensors",
+    "folder_to_file",
     "full_weights",
     "grad_norm",
 ]

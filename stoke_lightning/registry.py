@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning.checkpoints import around_saves
 from stoke_lightning._settings import suggest
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
@@ -16,6 +17,7 @@ from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
 from stoke_lightning.precision.true import TruePrecision
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
+from stoke_lightning.strategies.checkpointing import saving
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
 from stoke_lightning.strategies.fairscale_fsdp import StokeFairScaleFSDPStrategy
@@ -68,6 +70,7 @@ def register() -> None:
         description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
         StrategyRegistry.register(name, strategy, description=description, override=True)
     _lightning.extend_trainer(_resolve, _check_pair, StokePrecision)
+    around_saves(saving)
 
 
 def _resolve(arguments: dict[str, Any]) -> None:

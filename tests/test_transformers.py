@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from stoke_lightning import full_weights
+from stoke_lightning import StokeCheckpointIO, export_safetensors, full_weights
 from stoke_lightning.callbacks import WeightEMA
 from stoke_lightning.core.staging import is_staged
 from tests.callbacks.test_weight_ema import averaged
@@ -283,3 +283,22 @@ def refuse(strategy):
 @pytest.mark.parametrize("strategy", ["stoke_ddp", *CUT_WEIGHTS])
 def test_a_module_that_shards_itself_is_refused(run, strategy):
     run(refuse, strategy)
+
+
+def fit_and_save(strategy, format, path):
+    trainer = make_trainer(strategy, max_epochs=1, callbacks=[WeightEMA(0.5)], plugins=[StokeCheckpointIO(format)])
+    trainer.fit(Language(wide_gpt2()))
+    trainer.save_checkpoint(path)
+
+
+@pytest.mark.parametrize("format", ["file", "folder"])
+def test_from_pretrained_loads_an_exported_checkpoint(run, format, tmp_path):
+    run(fit_and_save, "stoke_fsdp", format, tmp_path / "a.ckpt")
+    reference, model = plain_loop(wide_gpt2)
+    for ema, expected in ((False, reference), (True, averaged(reference, [0, 0.5, 0.5]))):
+        model.config.save_pretrained(folder := tmp_path / f"ema={ema}")
+        export_safetensors(tmp_path / "a.ckpt", folder / "model.safetensors", prefix="model.", ema=ema)
+        loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        assert loaded.lm_head.weight is loaded.transformer.wte.weight
+        assert_matches(expected, [snapshot(loaded)])

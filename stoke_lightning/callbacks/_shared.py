@@ -4,16 +4,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from tqdm import tqdm
 
 from stoke_lightning._settings import integer
+from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.step import OptimizerStep
 from stoke_lightning.precision.base import StokePrecision, ranks_of
-from stoke_lightning.strategies.base import holds_whole_module
+from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 
 
 def engine_of(trainer: Trainer, asker: object) -> Engine:
@@ -30,6 +32,13 @@ def engine_of(trainer: Trainer, asker: object) -> Engine:
     engine.broadcast_at_start = False
     engine.wrap(trainer.lightning_module, [], Casting())
     return engine
+
+
+def peers_of(trainer: Trainer) -> Peers:
+    strategy = trainer.strategy
+    if isinstance(strategy, StokeStrategy):
+        return strategy.peers()
+    return Peers(torch.distributed.group.WORLD if trainer.world_size > 1 else None)
 
 
 def step_of(trainer: Trainer) -> OptimizerStep | None:

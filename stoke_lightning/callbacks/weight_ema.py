@@ -1,7 +1,7 @@
 """A moving average of the weights, sharded as the masters are."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from stoke_lightning._settings import checked, choice, integer, number, strings
 from stoke_lightning.callbacks._shared import SavesToSection, engine_of, step_of
+from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.exchange import for_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, keys_of
 from stoke_lightning.core.engine import Engine
@@ -68,14 +70,14 @@ class WeightEMA(SavesToSection):
         engine = self._engine
         running = engine is not None and engine.module is module
         state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
-        _put(state, module, self._gather(self._parts, everywhere=True) or self._whole, engine if running else None)
+        _put(state, module, self._gather() or self._whole, engine if running else None)
         return copy.deepcopy(state)
 
     def _averages(self) -> dict[Tensor, Tensor]:
         """The whole average of each trained parameter, on the host. While a fit runs, every rank must call it."""
         if not self.updates or self._module is None:
             raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
-        whole = self._gather(self._parts, everywhere=True) or self._whole
+        whole = self._gather() or self._whole
         return {param: whole[name] for name, param in self._module.named_parameters() if name in whole}
 
     # Updating
@@ -139,24 +141,31 @@ class WeightEMA(SavesToSection):
                 raise ValueError(f"The weight average is of another model: this one has no parameters like {strange}.")
             for name, value in self._whole.items():
                 shard = shards[name]
-                self._parts[shard] = None if shard.master is None else _part(shard, shard.cut(value))
+                self._parts[shard] = _part(shard, value, shard.offset)
             self._whole = {}
         return self._engine
 
     def _finish(self) -> None:
         """Keep the average whole, as the module is, so that one rank can export it and any strategy can take it."""
         if self._parts:
-            self._whole = self._gather(self._parts, everywhere=True)
+            self._whole = self._gather()
         self._parts, self._engine, self._updates = {}, None, self._updates.cpu()
 
-    def _gather(self, parts: Mapping[Shard, Tensor | None], everywhere: bool) -> dict[str, Tensor]:
+    def _gather(self) -> dict[str, Tensor]:
         whole = {}
-        for shard, part in parts.items():
+        for shard, part in self._parts.items():
             assert self._engine is not None
-            value = self._engine.view.gather(shard, part, _average_type(shard))
-            if everywhere or self._engine.ranks.rank == 0:
-                whole[shard.name] = value.to("cpu", copy=True)
+            whole[shard.name] = self._engine.view.gather(shard, part, _average_type(shard)).to("cpu", copy=True)
         return whole
+
+    def _to_save(
+        self, parts: Mapping[Shard, Tensor | None], dtype: Callable[[Shard], torch.dtype]
+    ) -> dict[str, Tensor]:
+        assert self._engine is not None
+        saved = {
+            shard.name: for_checkpoint(self._engine.view, shard, part, dtype(shard)) for shard, part in parts.items()
+        }
+        return {name: value for name, value in saved.items() if value is not None}
 
     # Evaluating on the average
 
@@ -202,12 +211,13 @@ class WeightEMA(SavesToSection):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.updates and self._module is pl_module:
-            weights = self._gather(self._parts, everywhere=False) if self._parts else self._whole
-            section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights}
+            weights = self._to_save(self._parts, _average_type) if self._parts else self._whole
+            keys = _keys(pl_module, weights, self._engine)
+            section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights, "keys": keys}
         if self._live:
             # In the middle of an evaluation the state dict holds the average, which training must not resume from.
             masters = {shard: None if shard.master is None else self._live[shard.master] for shard in self._parts}
-            _put(checkpoint["state_dict"], pl_module, self._gather(masters, everywhere=False), self._engine)
+            _put(checkpoint["state_dict"], pl_module, self._to_save(masters, lambda shard: shard.dtype), self._engine)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
@@ -221,18 +231,26 @@ def _average_type(shard: Shard) -> torch.dtype:
     return torch.promote_types(shard.dtype, torch.float32)
 
 
-def _part(shard: Shard, values: Tensor | None) -> Tensor | None:
-    return None if values is None else values.detach().to(shard.state_device, _average_type(shard), copy=True)
+def _part(shard: Shard, values: Tensor | None, offset: int = 0) -> Tensor | None:
+    if shard.master is None or values is None:
+        return None
+    return copy_part(
+        torch.empty_like(shard.master, dtype=_average_type(shard), device=shard.state_device), values, offset
+    )
 
 
-def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> None:
-    """Replace the named parameters in one of the module's state dicts, under all their keys."""
-    if not weights:
-        return
+def _keys(module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> dict[str, list[str]]:
+    """For each named parameter, its keys in the module's state dict."""
     params = dict(module.named_parameters())
     if missing := [name for name in weights if name not in params]:
         raise ValueError(f"The weight average is of another module: {type(module).__name__} has no {missing[0]!r}.")
     keys = keys_of((engine or module).state_dict(), params.values())
-    for name, value in weights.items():
-        if found := [key for key in keys[params[name]] if key in state]:
-            state.update(dict.fromkeys(found, value.to(state[found[0]].dtype)))
+    return {name: keys[params[name]] for name in weights}
+
+
+def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> None:
+    """Replace the named parameters in one of the module's state dicts, under all their keys."""
+    for name, keys in _keys(module, weights, engine).items():
+        if found := [key for key in keys if key in state]:
+            value, dtype = weights[name], state[found[0]].dtype
+            state.update(dict.fromkeys(found, value if value.dtype == dtype else value.to(dtype)))

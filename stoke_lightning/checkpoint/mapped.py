@@ -1,28 +1,44 @@
-"""Reading a checkpoint without holding its weights and optimizer state in memory."""
+"""Keeping the pages of a memory-mapped checkpoint out of a rank's resident memory."""
 
-from pathlib import Path
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-# Loading copies the large tensors of these. Whatever else is read may be kept for the whole run.
-_COPIED_LATER = ("state_dict", "optimizer_states")
-_LARGE_BYTES = 2**16
-
-
-def load_mapped(path: str | Path, weights_only: bool) -> dict[str, Any]:
-    """A tensor that stays mapped would change, or crash the process, when a later save overwrites the file."""
-    checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
-    for key, value in checkpoint.items():
-        _detach_from_file(value, keep_large=key in _COPIED_LATER)
-    return checkpoint
+# Smaller tensors are read at once, and are not worth a system call.
+LARGE_BYTES = 2**16
+# Bits of an entry of /proc/self/pagemap, counted from bit 61. The one between them means "swapped".
+_FILE, _PRESENT = 1, 4
 
 
-def _detach_from_file(value: Any, keep_large: bool) -> None:
-    """In place, which keeps the containers' types and a state dict's metadata."""
-    if isinstance(value, Tensor) and not (keep_large and value.numel() * value.itemsize >= _LARGE_BYTES):
-        value.data = value.data.clone()
-    elif isinstance(value, (dict, list, tuple, set)):
-        for item in value.values() if isinstance(value, dict) else value:
-            _detach_from_file(item, keep_large)
+def release_pages(tensor: Tensor) -> None:
+    """Drop the tensor's pages from this process if a file has them all. A hook's edits are in private pages."""
+    if sys.platform != "linux" or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return
+    storage = tensor.untyped_storage()
+    if storage.nbytes() < LARGE_BYTES:
+        return
+    first, end = -(-storage.data_ptr() // mmap.PAGESIZE), (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE
+    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
+        flags = np.frombuffer(os.pread(table.fileno(), 8 * (end - first), 8 * first), np.uint64) >> np.uint64(61)
+        if len(flags) and np.isin(flags, (0, _FILE | _PRESENT)).all() and flags.any():
+            address, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+
+class ReleasingCopies(TorchFunctionMode):
+    """For `load_state_dict`: releases each tensor once it is copied."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is Tensor.copy_ and len(args) > 1:
+            release_pages(args[1])
+        return result

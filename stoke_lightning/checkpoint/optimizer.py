@@ -9,7 +9,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning.checkpoint.weights import on_host
+from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.exchange import for_checkpoint, stays_as_it_is
 from stoke_lightning.core.casting import HALF_TYPES
 from stoke_lightning.core.optimizers import is_elementwise
 from stoke_lightning.core.shards import Shard, ShardView
@@ -27,10 +28,10 @@ def parameter_names(view: ShardView, optimizer: Optimizer) -> list[str]:
 
 
 def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, Any]:
-    """Every rank must call it. Rank 0 gets the whole state, and the others keep their own part."""
+    """Every rank must call it. Where only rank 0 gets the whole state, the others keep their own part."""
     saved = optimizer.state_dict()
     shards = dict(enumerate(view.of(optimizer)))
-    if "state" not in saved or view.plain:
+    if "state" not in saved or stays_as_it_is(view):
         return saved
     local = saved["state"]
     outlines: dict[Any, Any] = {}
@@ -38,14 +39,14 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
     for found in view.ranks.all_gather_object(own) if view.sharded else [own]:
         outlines = found | outlines
 
-    state = {}
+    state, complete = {}, True
     for index, outline in sorted(outlines.items()):
         state[index] = entry = dict(outline)
         for key, value in outline.items():
             if isinstance(value, _Elementwise):
-                whole = view.gather(shards[index], local.get(index, {}).get(key), value.dtype)
-                entry[key] = on_host(whole) if view.ranks.rank == 0 else None
-    if view.ranks.rank != 0:
+                entry[key] = for_checkpoint(view, shards[index], local.get(index, {}).get(key), value.dtype)
+                complete = complete and entry[key] is not None
+    if not complete:
         return saved
     return saved | {"state": state | {key: value for key, value in local.items() if key not in shards}}
 
@@ -62,7 +63,7 @@ def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load_optimizer_state(
-    view: ShardView, optimizer: Optimizer, saved: Mapping[str, Any], names: list[str] | None
+    view: ShardView, optimizer: Optimizer, saved: Mapping[str, Any], names: list[str] | None, strict: bool
 ) -> None:
     """Load this rank's part of a whole state dict: by parameter name if `names` were recorded, else by position."""
     if "state" not in saved:
@@ -77,7 +78,9 @@ def load_optimizer_state(
     groups = []
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         shards = [view[param] for param in group["params"]]
-        indices = _match(number, shards, saved_group["params"], names)
+        indices = _match(number, shards, saved_group["params"], names, strict)
+        if type(optimizer).__module__.startswith("torch.optim."):
+            _check_shapes(shards, [saved["state"].get(index, {}) for index in indices])
         held = {index: shard for index, shard in zip(indices, shards, strict=True) if shard.master is not None}
         state |= {i: _cut(shard, saved["state"][i]) for i, shard in held.items() if i in saved["state"]}
         # Without `param_names`, torch keeps those of the live group, which are in the live order.
@@ -96,7 +99,8 @@ def load_optimizer_state(
                 }
 
 
-def _match(number: int, shards: list[Shard], indices: list[int], names: list[str] | None) -> list[int]:
+def _match(number: int, shards: list[Shard], indices: list[int], names: list[str] | None, strict: bool) -> list[Any]:
+    """For each shard, its index in the saved state, or a key that is not in it."""
     if names is None:
         if len(indices) == len(shards):
             return indices
@@ -113,10 +117,24 @@ def _match(number: int, shards: list[Shard], indices: list[int], names: list[str
             by_name |= {name: by_name[old] for name, old in zip(new, gone, strict=True)}
             return [by_name[shard.name] for shard in shards]
         difference = f"only there: {gone}; only here: {new}"
+        if not strict:
+            warnings.warn(f"Parameter group {number} is loaded in part ({difference}).", stacklevel=2)
+            return [by_name.get(shard.name, (number, shard.name)) for shard in shards]
     raise ValueError(
         f"Parameter group {number} differs between the checkpoint and this run ({difference}). Build the same groups, "
         "or load only the weights."
     )
+
+
+def _check_shapes(shards: list[Shard], entries: list[Mapping[str, Any]]) -> None:
+    """A fused kernel would read past the end of another parameter's moments."""
+    for shard, entry in zip(shards, entries, strict=True):
+        moment = entry.get("exp_avg", entry.get("momentum_buffer"))
+        if moment is not None and moment.shape != shard.shape:
+            raise ValueError(
+                f"The checkpoint's optimizer state for {shard.name!r} has the shape {tuple(moment.shape)}, and that "
+                f"parameter has {tuple(shard.shape)}. Build the groups in the same order, or load only the weights."
+            )
 
 
 def _cut(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,5 +143,5 @@ def _cut(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in entry.items():
         if is_elementwise(key, value, shard.shape):
             # In the master's memory layout, which fused kernels take for granted.
-            part[key] = torch.empty_like(shard.master, dtype=value.dtype).copy_(shard.cut(value))
+            part[key] = copy_part(torch.empty_like(shard.master, dtype=value.dtype), value, shard.offset)
     return part

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 KEY = "stoke"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Where Lightning's own fp16 plugin keeps its scale.
+STOCK_SCALER = "MixedPrecision"
 
 _CONTAINERS = (list, tuple, set, dict, OrderedDict)
 _VALUES = (type(None), bool, int, float, complex, str, torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype)

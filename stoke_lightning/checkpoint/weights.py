@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
 from stoke_lightning.core.engine import Engine
 
 
@@ -26,30 +28,26 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
 
 
 def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
-    """Every rank must call it. Unless `everywhere`, only rank 0 gets the masters, and the others their own weights."""
+    """Every rank must call it. Unless `everywhere`, ranks other than 0 may get their own weights, not the masters."""
     state = engine.state_dict()
     view = engine.view
     if engine.aside:
         raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")
-    if not engine.wrapped or view.plain:
+    if not engine.wrapped or stays_as_it_is(view):
         return state
     engine.check_ranks()
     view.read_weights(view)
     buffers = engine.cast.precise_buffers()
     keys = keys_of(state, [*(shard.param for shard in view), *buffers])
     for shard in view:
-        whole = view.gather(shard, shard.master, shard.dtype)
-        if everywhere or view.ranks.rank == 0:
-            # Tied keys get one tensor, which `torch.save` stores once.
-            state.update(dict.fromkeys(keys[shard.param], on_host(whole)))
+        parts = shard, shard.master, shard.dtype
+        whole = on_host(view.gather(*parts)) if everywhere else for_checkpoint(view, *parts)
+        if whole is not None:
+            # Tied keys get one tensor, which is stored once.
+            state.update(dict.fromkeys(keys[shard.param], whole))
     for buffer, value in buffers.items():
         state.update(dict.fromkeys(keys[buffer], value))
     return state
-
-
-def on_host(whole: Tensor) -> Tensor:
-    """`torch.save` would also store the padding of a gathered tensor."""
-    return whole.to("cpu", copy=whole.untyped_storage().nbytes() > whole.nbytes)
 
 
 @torch.no_grad()
@@ -61,7 +59,7 @@ def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
     loaded = {tensor: state[key] for tensor, its_keys in keys.items() for key in its_keys if key in state}
     for shard in shards:
         if shard.master is not None and shard.param in loaded and loaded[shard.param].shape == shard.shape:
-            shard.master.copy_(shard.cut(loaded[shard.param]))
+            copy_part(shard.master, loaded[shard.param], shard.offset)
     for buffer, original in buffers.items():
         if buffer in loaded and loaded[buffer].shape == original.shape:
             original.copy_(loaded[buffer])

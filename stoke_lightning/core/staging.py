@@ -46,6 +46,17 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def spill(tensor: Tensor) -> Tensor:
+    """A copy of a host tensor that takes no resident memory until it is read."""
+    if tensor.nbytes < _LEAST_BYTES:
+        return tensor.clone()
+    with tempfile.NamedTemporaryFile(prefix=_PREFIX) as file:
+        file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.flush()
+        flat = torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
+    return flat.view(tensor.shape)
+
+
 class Staging:
     def __init__(self, folder: str | None) -> None:
         self.folder = folder

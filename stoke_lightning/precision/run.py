@@ -1,6 +1,6 @@
 """What a Trainer knows of its engine and step, and the parts of a checkpoint that come from them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,13 +10,19 @@ from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
+from stoke_lightning.checkpoint.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.optimizer import gather_optimizer_state, load_optimizer_state, parameter_names
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
-from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.step import OptimizerStep, StepOptions
+
+
+def _as_stock_scaler(scaler: LossScaler, state: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: getattr(scaler, name) for name in ("growth_factor", "backoff_factor", "growth_interval")}
+    return {"scale": state["scale"], "_growth_tracker": state["clean_steps"], **settings}
 
 
 class Run:
@@ -27,6 +33,8 @@ class Run:
         # The step of the latest fit. It outlives the fit, as the optimizers do, and may be saved after it.
         self.step: OptimizerStep | None = None
         self._strategy: Strategy | None = None
+        # A Stoke strategy adds where the loops and loaders are.
+        self.save_position: Callable[[dict[str, Any]], None] | None = None
 
     @property
     def _optimizers(self) -> list[Optimizer]:
@@ -67,7 +75,8 @@ class Run:
         return Strategy.lightning_module_state_dict(strategy)
 
     def load_module_state(self, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        Strategy.load_model_state_dict(strategy, checkpoint, strict)
+        with ReleasingCopies():
+            Strategy.load_model_state_dict(strategy, checkpoint, strict)
         if self.engine is not None and self.engine.wrapped:
             load_weights(self.engine, checkpoint["state_dict"])
 
@@ -86,8 +95,9 @@ class Run:
                 "the same ones, or load only the weights."
             )
         names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
+        strict = getattr(self.step.engine.module, "strict_loading", True)
         for optimizer, state, its_names in zip(self._optimizers, states, names, strict=True):
-            load_optimizer_state(self.step.view, optimizer, state, its_names)
+            load_optimizer_state(self.step.view, optimizer, state, its_names, strict)
 
     def checkpointing_for(self, strategy: Strategy) -> AbstractContextManager[None]:
         """Make one of Lightning's own strategies save and load the masters, not the rounded weights."""
@@ -109,21 +119,28 @@ class Run:
         section["optimizer_parameters"] = [parameter_names(self.step.view, o) for o in self._optimizers]
         section["counts"] = self.counts()
         section["loss_scales"] = [] if self.step.scaler is None else self.step.scaler.state_dict()
+        if self.step.scaler is not None and section["loss_scales"]:
+            checkpoint[STOCK_SCALER] = _as_stock_scaler(self.step.scaler, section["loss_scales"][0])
         section["random_states"] = ranks.all_gather_object(collect_random_state(ranks.device))
+        if self.save_position is not None:
+            self.save_position(checkpoint)
 
     def load_section(self, checkpoint: Mapping[str, Any]) -> None:
         section = section_to_read(checkpoint)
         if not self.fitting or self.step is None:
             return
-        if "counts" not in section:  # stock Lightning wrote it
+        if "counts" in section:
+            self._set_counts(section["counts"])
+        else:  # stock Lightning wrote it
             progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
             self.step.backward_count = progress.get("total", {}).get("processed", 0)
             self.step.step_count = checkpoint.get("global_step", 0)
-            return
-        ranks = self.step.engine.ranks
-        self._set_counts(section["counts"])
-        if self.step.scaler is not None:
-            self.step.scaler.load_state_dict(section["loss_scales"])
+        scales, stock = section.get("loss_scales"), checkpoint.get(STOCK_SCALER)
+        if not scales and stock:
+            scales = [{"scale": stock["scale"], "clean_steps": stock["_growth_tracker"]}]
+        if self.step.scaler is not None and scales:
+            self.step.scaler.load_state_dict(scales)
         # At another world size no rank continues a saved rank's stream, so each keeps its own.
-        if len(section["random_states"]) == ranks.size:
+        ranks = self.step.engine.ranks
+        if len(section.get("random_states", ())) == ranks.size:
             restore_random_state(section["random_states"][ranks.rank], ranks.device)

@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -18,16 +17,15 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import flag, norm_order
-from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.meta import Blanks
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision, ranks_of
+from stoke_lightning.strategies.checkpointing import CheckpointingStrategy
 
 
 def require(package: str, strategy_name: str, install: str) -> None:
@@ -61,7 +59,7 @@ def _refuse_a_sharded_module(module: LightningModule) -> None:
             )
 
 
-class StokeStrategy(Strategy):
+class StokeStrategy(CheckpointingStrategy):
     """A subclass also derives from the Lightning strategy that starts its processes, and supplies `make_engine`."""
 
     strategy_name: str
@@ -90,9 +88,6 @@ class StokeStrategy(Strategy):
         """Around code that makes or fills the whole parameters of the plain module."""
         return nullcontext()
 
-    def read_checkpoint(self, path: str | Path, weights_only: bool) -> dict[str, Any]:
-        return super().load_checkpoint(path, weights_only=weights_only)
-
     def check_devices(self) -> None:
         """Raise if the strategy cannot use the devices that the Trainer gave it."""
 
@@ -102,11 +97,6 @@ class StokeStrategy(Strategy):
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         """Change layers of the plain module for one `fit`."""
-
-    @property
-    def stoke_precision(self) -> StokePrecision:
-        assert isinstance(self.precision_plugin, StokePrecision)
-        return self.precision_plugin
 
     @property
     def engine(self) -> Engine:
@@ -128,6 +118,7 @@ class StokeStrategy(Strategy):
         if trainer.state.fn != TrainerFn.FITTING:
             precision.start(trainer, self.make_evaluation_engine(ranks, module), [])
             return
+        self.follow(trainer, self.until_teardown)
         self.prepare_layers(ranks, self.until_teardown)
         self.setup_optimizers(trainer)
         _lightning.optimizers_to_device(self.optimizers, self.root_device)
@@ -138,6 +129,11 @@ class StokeStrategy(Strategy):
     def _allocate(self) -> None:
         assert self.lightning_module is not None
         self._blanks.allocate(self.lightning_module, self.host_tensor)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._allocate()
+        with self.building():
+            super().load_model_state_dict(checkpoint, strict)
 
     def teardown(self) -> None:
         self.model = self.lightning_module
@@ -171,6 +167,9 @@ class StokeStrategy(Strategy):
         self.engine.refresh_wrapper()
         self.model = self.engine.model
 
+    def on_train_start(self) -> None:
+        self.finish_loading()
+
     def on_train_end(self) -> None:
         self.engine.check_ranks()
         self.engine.sync_buffers()
@@ -192,6 +191,7 @@ class StokeStrategy(Strategy):
 
     def _start_evaluating(self) -> None:
         """Lightning calls it after the callbacks, which may have put other weights in."""
+        self.finish_loading()
         self.engine.check_ranks()
         self.engine.sync_buffers()
         self._evaluation.enter_context(self.engine.evaluating())
@@ -201,28 +201,3 @@ class StokeStrategy(Strategy):
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluating
     on_validation_end = on_test_end = on_predict_end = _stop_evaluating
-
-    # Checkpoints
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.stoke_precision.run.module_state(self)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self._allocate()
-        with self.building():
-            self.stoke_precision.run.load_module_state(self, checkpoint, strict)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self.stoke_precision.run.optimizer_state(optimizer)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.stoke_precision.run.load_optimizer_states(checkpoint)
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        section_to_write(checkpoint)  # a file of weights alone carries the format version too
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = self.read_checkpoint(checkpoint_path, weights_only is not False)
-        section_to_read(checkpoint, source=str(checkpoint_path))
-        return checkpoint

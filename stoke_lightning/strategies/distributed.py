@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, choice, flag, optional_flag
+from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.core import batchnorm
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
@@ -84,6 +85,11 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
     @property
     def on_one_machine(self) -> bool:
         return self.num_nodes == 1 and self.world_size == self.num_processes
+
+    def peers(self) -> Peers:
+        if not dist.is_initialized() or self.world_size == 1:  # the parent of spawned ranks has no group
+            return Peers()
+        return Peers(self.group_settings.host_group("checkpoints", self.on_one_machine))
 
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ _RESERVED = {
     **dict.fromkeys(("backend", "init_method", "timeout", "store"), "the strategy has its own settings for that"),
     **dict.fromkeys(("world_size", "rank"), "the Trainer decides it"),
 }
+# By default group, which outlives a Trainer.
+_HOST_GROUPS: WeakKeyDictionary[Any, dict[tuple[str, timedelta | None], dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -74,6 +77,14 @@ class ProcessGroupSettings:
                 **{"device_id": None if device.type == "cpu" else device, **self.extra},
             )
         atexit.register(_lightning.destroy_process_group)
+
+    def host_group(self, purpose: str, one_machine: bool) -> dist.ProcessGroup:
+        """A gloo group beside the default one. Every rank must ask for it at the same point."""
+        groups = _HOST_GROUPS.setdefault(dist.group.WORLD, {})
+        if (purpose, self.timeout) not in groups:
+            with on_loopback(one_machine):
+                groups[purpose, self.timeout] = dist.new_group(backend="gloo", timeout=self.timeout)
+        return groups[purpose, self.timeout]
 
     def _adopt(self, cluster: ClusterEnvironment) -> None:
         """Go on with the group that an earlier Trainer or the user started."""

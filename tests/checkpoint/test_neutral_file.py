@@ -10,13 +10,25 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
+from stoke_lightning import StokeCheckpointIO, folder_to_file
 from stoke_lightning.callbacks import CheckpointExtras, EMALoss, StatusReport, WeightEMA
 from tests.support import scripts
-from tests.support.oracle import Recipe, snapshot, train
+from tests.support.oracle import Recipe, global_batches, snapshot, train
 from tests.support.ranks import rank
-from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer, pairs, tolerance
+from tests.support.training import (
+    SHARDED,
+    STRATEGIES,
+    Model,
+    assert_identical,
+    assert_matches,
+    make_trainer,
+    my_batches,
+    pairs,
+    tolerance,
+)
 
 RECIPE = Recipe("AdamW", batches=3, one_cycle=True)
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -27,12 +39,12 @@ def all_callbacks():
     return [WeightEMA(0.9), EMALoss(ranks=[]), CheckpointExtras(extras), StatusReport(ranks=[])]
 
 
-def save_first_epoch(strategy, precision, folder, model=Model):
+def save_first_epoch(strategy, precision, folder, model=Model, format="file"):
     """Trains for two epochs. `epoch=0.ckpt` is written on the way, and `after.ckpt` when the module is plain again."""
     checkpoint = ModelCheckpoint(folder, filename="{epoch}", save_top_k=-1)
-    trainer = make_trainer(
-        strategy, precision, RECIPE, callbacks=[*all_callbacks(), checkpoint], enable_checkpointing=True
-    )
+    arguments = {"callbacks": [*all_callbacks(), checkpoint], "enable_checkpointing": True}
+    plugins = [StokeCheckpointIO("folder", asynchronous=True)] if format == "folder" else None
+    trainer = make_trainer(strategy, precision, RECIPE, plugins=plugins, **arguments)
     module = model(RECIPE)
     trainer.fit(module)
     trainer.validate(module, verbose=False)
@@ -75,7 +87,7 @@ def test_the_file_is_a_plain_fp32_checkpoint(run, strategy, precision, tmp_path)
 
     assert weights["net.head.weight"].data_ptr() == weights["net.embedding.weight"].data_ptr()
     assert all(value.untyped_storage().nbytes() == value.nbytes for value in weights.values())
-    assert set(during) - {"stoke"} == {
+    assert set(during) - {"stoke", "MixedPrecision"} == {
         *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops"),
         *("callbacks", "optimizer_states", "lr_schedulers"),
     }
@@ -107,10 +119,14 @@ RING = [
 ]
 
 
+@pytest.mark.parametrize("format", ["file", "folder"])
 @pytest.mark.parametrize(("writer", "reader"), list(zip(RING, RING[1:] + RING[:1], strict=True)), ids=str)
-def test_resuming_under_another_strategy_precision_and_world_size(ranks, writer, reader, tmp_path):
-    ranks(writer[0])(save_first_epoch, *writer[1:], tmp_path)
-    states = ranks(reader[0])(resume, *reader[1:], tmp_path / "epoch=0.ckpt")
+def test_resuming_under_another_strategy_precision_and_world_size(ranks, writer, reader, format, tmp_path):
+    ranks(writer[0])(save_first_epoch, *writer[1:], tmp_path, format=format)
+    path = tmp_path / "epoch=0.ckpt"
+    if format == "folder" and not reader[1].startswith("stoke"):
+        folder_to_file(path, path := tmp_path / "file.ckpt")
+    states = ranks(reader[0])(resume, *reader[1:], path)
     assert_matches(train(RECIPE), states, writer[2] or reader[2])
 
 
@@ -215,15 +231,16 @@ section = torch.load("epoch=0.ckpt", weights_only=True)["stoke"]
 print(sorted(section), section["version"], len(section["random_states"]), section["extras"]["sizes"])
 """
     assert scripts.run(sys.executable, "-c", program, cwd=tmp_path).stdout.strip() == (
-        "['counts', 'ema_losses', 'extras', 'loss_scales', 'optimizer_parameters', 'random_states', 'version', "
-        "'weight_ema'] 1 2 [1, 2.5, None, (True, {3})]"
+        "['counts', 'ema_losses', 'extras', 'loss_scales', 'optimizer_parameters', 'position', 'random_states', "
+        "'version', 'weight_ema'] 2 2 [1, 2.5, None, (True, {3})]"
     )
     loaded = Model.load_from_checkpoint(tmp_path / "after.ckpt", recipe=RECIPE, seed=5)
     assert_matches(train(RECIPE), [snapshot(loaded.net)], "stoke_apex_o2")
 
 
-def test_format_version_1_resumes_whole():
-    """`save_first_epoch("stoke_oss_sddp", "stoke_apex_o2", ...)` wrote it, on 2 ranks. It must never be rewritten."""
+@pytest.mark.parametrize("name", ["version1.ckpt", "version2.ckpt", "version2-folder.ckpt"])
+def test_each_format_version_resumes_whole(name):
+    """`save_first_epoch("stoke_oss_sddp", "stoke_apex_o2", ...)` wrote them, on 2 ranks. Never write them again."""
     model, callbacks, seen = Model(RECIPE, seed=5), all_callbacks(), {}
     weights, loss, extras, status = callbacks
 
@@ -233,7 +250,7 @@ def test_format_version_1_resumes_whole():
     trainer = make_trainer(
         "stoke_single", "stoke_amp", RECIPE, callbacks=[*callbacks, LambdaCallback(on_train_start=look)]
     )
-    trainer.fit(model, ckpt_path=FIXTURES / "version1.ckpt")
+    trainer.fit(model, ckpt_path=FIXTURES / name)
     reference = train(RECIPE)
     assert_matches(reference, [snapshot(model.net)], "stoke_apex_o2")
     first, second, third = reference.losses[:3]
@@ -297,3 +314,98 @@ def test_counts_go_on_from_a_stock_checkpoint(tmp_path):
     for strategy in ("auto", "stoke_single"):
         make_trainer(strategy, recipe=recipe, callbacks=[status]).fit(Model(recipe), ckpt_path=tmp_path / "a.ckpt")
         assert (status.status["backward_steps"], status.status["optimizer_steps"]) == (12, 6)
+
+
+def test_the_loss_scale_travels_to_and_from_lightnings_own_scaler(tmp_path):
+    def stock():
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        return make_trainer("auto", plugins=[MixedPrecision("16-mixed", "cpu", scaler)], max_epochs=1)
+
+    theirs, ours = stock(), make_trainer("stoke_single", "stoke_amp", max_epochs=2)
+    theirs.fit(Model())
+    theirs.save_checkpoint(tmp_path / "theirs.ckpt")
+    ours.fit(Model(), ckpt_path=tmp_path / "theirs.ckpt")
+    assert ours.scaler.state_dict() == [{"scale": 64, "clean_steps": 12}]
+    ours.scaler.scale.fill_(32)
+    ours.save_checkpoint(tmp_path / "ours.ckpt")
+    theirs = stock()
+    theirs.fit_loop.max_epochs = 3
+    theirs.fit(Model(), ckpt_path=tmp_path / "ours.ckpt")
+    assert (theirs.scaler.get_scale(), theirs.scaler.state_dict()["_growth_tracker"]) == (32, 18)
+
+
+def test_lightnings_own_strategy_saves_fp32_state_after_an_o3_fit(tmp_path):
+    save_first_epoch("auto", "stoke_apex_o3", tmp_path)
+    assert torch.load(tmp_path / "after.ckpt")["optimizer_states"][0]["state"][0]["exp_avg"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("format", ["file", "folder"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_strategy_writes_back_exactly_what_it_has_read(run, strategy, format, tmp_path):
+    """With the same content in and out, any strategy resumes any other."""
+    source = FIXTURES / ("version2.ckpt" if format == "file" else "version2-folder.ckpt")
+    run(load_and_save, strategy, source, tmp_path / "copy.ckpt", format)
+    folder_to_file(tmp_path / "copy.ckpt", tmp_path / "found.ckpt")
+    found, expected = torch.load(tmp_path / "found.ckpt"), torch.load(FIXTURES / "version2.ckpt")
+    assert_identical(tensors_by_name(expected), tensors_by_name(found))
+    for key in ("global_step", "lr_schedulers", "MixedPrecision"):
+        assert found[key] == expected[key]
+    for key in ("counts", "loss_scales", "ema_losses"):
+        assert found["stoke"][key] == expected["stoke"][key]
+    assert found["optimizer_states"][0]["param_groups"] == expected["optimizer_states"][0]["param_groups"]
+
+
+def load_and_save(strategy, source, target, format):
+    def save_and_stop(trainer, _):
+        trainer.save_checkpoint(target)
+        trainer.should_stop = True
+
+    callbacks = [*all_callbacks(), LambdaCallback(on_train_start=save_and_stop)]
+    trainer = make_trainer(strategy, "stoke_apex_o2", RECIPE, callbacks=callbacks, plugins=[StokeCheckpointIO(format)])
+    trainer.fit(Model(RECIPE, seed=5), ckpt_path=source)
+
+
+def tensors_by_name(checkpoint):
+    section, state = checkpoint["stoke"], checkpoint["optimizer_states"][0]["state"]
+    moments = {name: state[index] for index, name in enumerate(section["optimizer_parameters"][0])}
+    return [checkpoint["state_dict"], moments, section["weight_ema"]["weights"], section["extras"]["mask"]]
+
+
+class Twins(L.LightningModule):
+    """Equal shapes, so that only a name tells the parameters apart."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(4)))
+        self.layers[3].weight = self.layers[0].weight
+
+    def training_step(self, batch):
+        return self.layers(batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        decays = {2: 0.5, 0: 0.0, 1: 0.1}
+        groups = [{"params": [self.layers[i].weight], "weight_decay": decay} for i, decay in decays.items()]
+        return torch.optim.AdamW(groups, lr=0.05, eps=1e-3)
+
+
+def fit_twins(strategy, epochs, source, target):
+    trainer = make_trainer(strategy, max_epochs=epochs, limit_val_batches=0)
+    trainer.fit(Twins(), my_batches(3), ckpt_path=source)
+    trainer.save_checkpoint(target)
+
+
+@pytest.mark.parametrize("strategy", SHARDED)
+def test_a_stock_files_moments_and_decays_land_on_their_own_parameters(run, strategy, tmp_path):
+    plain = Twins()
+    optimizer = plain.configure_optimizers()
+    for batch in global_batches(3) * 2:
+        optimizer.zero_grad()
+        plain.training_step(batch).backward()
+        optimizer.step()
+    run(fit_twins, "ddp", 1, None, tmp_path / "stock.ckpt")
+    run(fit_twins, strategy, 2, tmp_path / "stock.ckpt", tmp_path / "ours.ckpt")
+    found, expected = torch.load(tmp_path / "ours.ckpt"), optimizer.state_dict()
+    torch.testing.assert_close(found["state_dict"], plain.state_dict())
+    torch.testing.assert_close(found["optimizer_states"][0]["state"], expected["state"], rtol=1e-4, atol=1e-9)
+    assert found["optimizer_states"][0]["param_groups"] == expected["param_groups"]

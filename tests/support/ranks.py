@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import multiprocessing
 import os
 import pickle
 import socket
@@ -13,6 +12,8 @@ import warnings
 from multiprocessing.connection import wait
 
 import pytest
+
+from tests.support import warm
 
 TIMEOUT = 90
 
@@ -50,11 +51,11 @@ class RankGroup:
         return [results[pipe] for pipe in self.pipes]
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = warm.CONTEXT, free_port()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, self.accelerator, port, theirs), daemon=True
+                target=_serve, args=(rank, self.size, self.accelerator, port, theirs, dict(os.environ)), daemon=True
             )
             process.start()
             theirs.close()
@@ -68,8 +69,8 @@ class RankGroup:
         self.processes, self.pipes = [], []
 
 
-def _serve(rank, size, accelerator, port, pipe):
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+def _serve(rank, size, accelerator, port, pipe, environment):
+    warm.as_if_just_started(environment | {"LOCAL_RANK": str(rank), "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"})
     os.environ.update(TEST_RANK=str(rank), TEST_RANKS=str(size))
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.

@@ -1,7 +1,6 @@
 """The base of the strategies that work on units: their settings, and a module that never lies whole on the device."""
 
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,13 +9,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary
-from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, flag, optional_flag, strings
-from stoke_lightning.checkpoint.mapped import load_mapped
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.staging import Staging, is_staged
@@ -133,8 +130,3 @@ class UnitStrategy(DistributedStrategy):
 
     def host_tensor(self, like: Tensor) -> Tensor:
         return self.staging.empty(like) if self.cuts_weights else super().host_tensor(like)
-
-    def read_checkpoint(self, path: str | Path, weights_only: bool) -> dict[str, Any]:
-        if self.cuts_weights and type(self.checkpoint_io) is TorchCheckpointIO and zipfile.is_zipfile(path):
-            return load_mapped(path, weights_only)
-        return super().read_checkpoint(path, weights_only)

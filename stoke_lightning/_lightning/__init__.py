@@ -1,4 +1,4 @@
-"""The one file that touches Lightning's private API."""
+"""The one package that touches Lightning's private API."""
 
 import inspect
 import os

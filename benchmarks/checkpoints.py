@@ -1,0 +1,142 @@
+"""Time and peak memory of saving and resuming, beside Lightning's `ddp`. Linux only.
+
+Each case has fresh ranks. A rank's peak resident size is reset before each phase, and compared with that of training.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import torch.distributed as dist
+from running import describe_machine, on_fresh_ranks, print_row, train
+from workloads import WORKLOADS, Blocks
+
+from stoke_lightning import StokeCheckpointIO
+
+SIZES = {"10M": {"width": 320}, "32M": {"width": 576}, "101M": {"width": 1024}}
+PLUGINS = {
+    "file": StokeCheckpointIO,
+    "folder": partial(StokeCheckpointIO, "folder"),
+    "asynchronous": partial(StokeCheckpointIO, "folder", asynchronous=True),
+}
+BASELINE = ("ddp", "file")
+WARM_UP_STEPS = 3
+
+
+def peak_since_last_call():
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
+class Saves(L.Callback):
+    """Saves before each later step. An asynchronous save goes on through that step, and then is waited for."""
+
+    def __init__(self, path):
+        self.path = path
+        self.result = {"stalls": [], "fsyncs": [], "saving_mib": 0}
+
+    def on_train_batch_end(self, trainer, *_):
+        getattr(trainer.strategy.checkpoint_io, "wait", lambda: None)()
+        if trainer.global_step == WARM_UP_STEPS:
+            self.result["training_mib"] = peak_since_last_call()
+        elif trainer.global_step > WARM_UP_STEPS:
+            self.result["saving_mib"] = max(self.result["saving_mib"], peak_since_last_call())
+        if WARM_UP_STEPS <= trainer.global_step < trainer.num_training_batches:
+            self.save(trainer)
+
+    def save(self, trainer):
+        waits, fsync = [], os.fsync
+
+        def timed_fsync(descriptor):
+            start = time.perf_counter()
+            fsync(descriptor)
+            waits.append(time.perf_counter() - start)
+
+        os.sync()  # so that no save pays for the one before it
+        dist.barrier()
+        os.fsync, start = timed_fsync, time.perf_counter()
+        trainer.save_checkpoint(self.path)
+        self.result["stalls"].append(time.perf_counter() - start)
+        os.fsync = fsync
+        self.result["fsyncs"].append(sum(waits))
+
+
+class Resumes(L.Callback):
+    def setup(self, *_, **__):
+        self.start = time.perf_counter()
+
+    def on_train_start(self, *_):
+        self.seconds = time.perf_counter() - self.start
+
+
+def run(args, size, strategy, kind, steps, callback, ckpt_path=None):
+    plugins = None if (strategy, kind) == BASELINE else [PLUGINS[kind]()]
+    model = partial(Blocks, WORKLOADS["large"]._replace(**SIZES[size]))
+    train(model, steps, "cpu", ckpt_path, strategy=strategy, plugins=plugins, callbacks=[callback])
+
+
+def save(args, size, strategy, kind, path):
+    run(args, size, strategy, kind, WARM_UP_STEPS + args.saves, saves := Saves(path))
+    return saves.result
+
+
+def resume(args, size, strategy, kind, path):
+    run(args, size, strategy, kind, WARM_UP_STEPS + args.saves + 1, resumes := Resumes(), path)
+    return {"seconds": resumes.seconds, "mib": peak_since_last_call()}
+
+
+def measure(args, size, strategy, kind):
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        case = size, strategy, kind, f"{folder}/a.ckpt"
+        saved = on_fresh_ranks(args.ranks, save, args, *case)
+        resumed = on_fresh_ranks(args.ranks, resume, args, *case) if kind != "asynchronous" else None
+    result = {"size": size, "strategy": strategy, "kind": kind, "stall_s": statistics.median(saved[0]["stalls"])}
+    result["fsync_share"] = sum(saved[0]["fsyncs"]) / sum(saved[0]["stalls"])
+    result["training_mib"] = max(rank["training_mib"] for rank in saved)
+    result["saving_rise"] = max(rank["saving_mib"] / rank["training_mib"] for rank in saved) - 1
+    if resumed:
+        result["resume_s"] = resumed[0]["seconds"]
+        result["resuming_rise"] = max(r["mib"] / s["training_mib"] for r, s in zip(resumed, saved, strict=True)) - 1
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["101M"])
+    parser.add_argument("--strategies", nargs="+", default=["stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
+    parser.add_argument("--kinds", nargs="+", choices=PLUGINS, default=list(PLUGINS))
+    parser.add_argument("--saves", type=int, default=3, help="how many saves the median is of")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--folder", help="where to save; by default the temporary folder")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    args = parser.parse_args()
+    args.accelerator = "cpu"
+
+    print(f"{args.ranks} cpu ranks, one thread each; {describe_machine()}", end="\n\n")
+    times, memory = ("Save, s", "Ratio to ddp", "fsync", "Resume, s"), ("Training, MiB", "Saving", "Resuming")
+    print_row("Size", "Strategy", "Format", *times, *memory, header=True)
+    results = []
+    for size in args.sizes:
+        for case in [BASELINE, *((strategy, kind) for strategy in args.strategies for kind in args.kinds)]:
+            results.append(result := measure(args, size, *case))
+            baseline = next(other for other in results if other["size"] == size)
+            result["ratio"] = result["stall_s"] / baseline["stall_s"]
+            formats = {"stall_s": ".2f", "ratio": ".2f", "fsync_share": ".0%", "resume_s": ".1f"}
+            formats |= {"training_mib": ".0f", "saving_rise": "+.0%", "resuming_rise": "+.0%"}
+            print_row(
+                size, *case, *(format(result[key], form) if key in result else "" for key, form in formats.items())
+            )
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Reaching into how the Trainer saves and loads, where it has no hooks."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import Strategy
+
+from stoke_lightning._lightning import overriding
+
+
+def around_saves(context: Callable[[Trainer], AbstractContextManager[None]]) -> None:
+    """Enter `context` around each `Trainer.save_checkpoint`, which calls no hook before it collects the tensors."""
+    original = inspect.unwrap(Trainer.save_checkpoint, stop=lambda function: not hasattr(function, "stoke"))
+
+    @wraps(original)
+    def save_checkpoint(self: Trainer, *args: Any, **kwargs: Any) -> None:
+        with context(self):
+            original(self, *args, **kwargs)
+
+    vars(save_checkpoint)["stoke"] = True
+    Trainer.save_checkpoint = save_checkpoint  # type: ignore[method-assign]
+
+
+def given_checkpoint_io(strategy: Strategy) -> CheckpointIO | None:
+    return strategy._checkpoint_io
+
+
+def save_as(callback: ModelCheckpoint, trainer: Trainer) -> str:
+    """Save under the callback's next free name, and return that."""
+    values = callback._monitor_candidates(trainer)
+    values |= {"step": torch.tensor(trainer.global_step), "epoch": torch.tensor(trainer.current_epoch)}
+    callback.best_model_path = path = callback._get_metric_interpolated_filepath_name(values, trainer)
+    callback._save_checkpoint(trainer, path)
+    return path
+
+
+# A callback calls these in `setup`. They hold for the one checkpoint that this run starts from.
+
+
+def _once(owner: object, name: str, wrapper: Callable[..., None]) -> None:
+    original, before = getattr(owner, name), vars(owner).get(name)
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        vars(owner).pop(name, None)
+        if before is not None:
+            vars(owner)[name] = before
+        wrapper(original, *args, **kwargs)
+
+    vars(owner)[name] = call
+
+
+def load_by_default(trainer: Trainer, find: Callable[[], str | None]) -> None:
+    def restore(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
+        found = None if path else find()
+        with overriding(trainer._checkpoint_connector, found_by_itself=True) if found else nullcontext():
+            original(path or found, weights_only)
+
+    _once(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore)
+
+
+def edit_given_checkpoint(trainer: Trainer, edit: Callable[[dict[str, Any], object], dict[str, Any]]) -> None:
+    connector = trainer._checkpoint_connector
+
+    def start(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
+        original(path, weights_only)
+        if path and not getattr(connector, "found_by_itself", False):
+            connector._loaded_checkpoint = edit(connector._loaded_checkpoint, path)
+
+    _once(connector, "resume_start", start)
+
+
+def load_loosely(trainer: Trainer) -> None:
+    """As with `strict_loading = False` on the module, but for one load."""
+
+    def loosely(original: Callable[[], None]) -> None:
+        with overriding(trainer.lightning_module, _strict_loading=False):
+            original()
+
+    for name in ("restore_model", "restore_training_state"):
+        _once(trainer._checkpoint_connector, name, loosely)

@@ -1,0 +1,186 @@
+"""Writing so that a name always holds a whole checkpoint: a draft beside it, fsync, rename."""
+
+import errno
+import io
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+DRAFT_PREFIX = ".stoke-draft-"
+_WRITE_BACK_BYTES = 2**24
+# Where the file system has no locks, a draft counts as abandoned after this long.
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def locate(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
+    filesystem, name = url_to_fs(os.fspath(path))
+    return filesystem, name.rstrip("/")
+
+
+def is_local(filesystem: AbstractFileSystem) -> bool:
+    return isinstance(filesystem, LocalFileSystem)
+
+
+class _Stream(io.RawIOBase):
+    """Keeps the disk busy while the next tensor is prepared, and keeps the error that torch's writer would hide."""
+
+    def __init__(self, file: IO[bytes], local: bool) -> None:
+        self.file = file
+        self.failure: Exception | None = None
+        self._advises = local and hasattr(os, "posix_fadvise")
+        self._written = self._advised = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._written
+
+    def write(self, data: Any) -> int:
+        try:
+            self.file.write(data)
+        except Exception as error:
+            self.failure = self.failure or error
+            raise
+        self._written += memoryview(data).nbytes
+        if self._advises and self._written - self._advised >= _WRITE_BACK_BYTES:
+            os.posix_fadvise(self.file.fileno(), self._advised, 0, os.POSIX_FADV_DONTNEED)
+            self._advised = self._written
+        return memoryview(data).nbytes
+
+
+@contextmanager
+def durable(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
+    """A new file that is on the disk when the block ends."""
+    local = is_local(filesystem)
+    with open(path, "wb") if local else filesystem.open(path, "wb") as file:
+        stream = _Stream(file, local)
+        try:
+            yield stream
+        finally:
+            if stream.failure is not None:
+                raise stream.failure from None
+        if local:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def sync_folder(path: str | Path) -> None:
+    """Make new and renamed entries last."""
+    if sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def draft_beside(target: Path) -> Iterator[Path]:
+    """A free name on the target's file system. Whatever is left there is removed, after a kill by the next draft."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    sweep(target.parent)
+    home = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=target.parent))
+    try:
+        with open(home / "new-lock", "wb") as lock:
+            with suppress(OSError):
+                _lock(lock)
+            os.rename(home / "new-lock", home / "lock")  # so that nobody finds it before it is locked
+            yield home / "draft"
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _lock(file: IO[bytes]) -> None:
+    if sys.platform == "win32":
+        raise OSError(errno.ENOTSUP, "no locks")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def sweep(folder: Path) -> None:
+    """Remove the drafts whose writer is dead. Other jobs may be saving into the same folder."""
+    for home in folder.glob(f"{DRAFT_PREFIX}*"):
+        try:
+            with open(home / "lock", "r+b") as lock:
+                _lock(lock)
+        except BlockingIOError:
+            continue
+        except OSError as error:
+            # No lock yet: its writer was killed in an instant, or is in that instant now.
+            patience = 60 if isinstance(error, FileNotFoundError) else _ABANDONED_SECONDS
+            try:
+                if time.time() - home.stat().st_mtime < patience:
+                    continue
+            except OSError:
+                continue
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def put_in_place(draft: Path, target: Path) -> None:
+    """One rename, unless a file takes the place of a folder or the reverse. The old one then steps aside first."""
+    target_is_folder = target.is_dir() and not target.is_symlink()
+    if os.path.lexists(target) and target_is_folder != draft.is_dir():
+        aside = target.with_name(
+            f"{target.stem}-replaced-{draft.parent.name.removeprefix(DRAFT_PREFIX)}{target.suffix}"
+        )
+        os.rename(target, aside)
+        try:
+            os.rename(draft, target)
+        except OSError:
+            os.rename(aside, target)
+            raise
+        os.rename(aside, draft)
+    else:
+        os.replace(draft, target)
+    sync_folder(target.parent)
+
+
+@contextmanager
+def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
+    """A stream whose content takes the name when the block ends without an error."""
+    if is_local(filesystem):
+        with draft_beside(Path(path)) as draft:
+            with durable(filesystem, str(draft)) as stream:
+                yield stream
+            put_in_place(draft, Path(path))
+        return
+    # Remote stores have no locks. The next save of that name overwrites the draft of a killed one.
+    folder, _, name = path.rpartition("/")
+    remote_draft = f"{folder}/{DRAFT_PREFIX}{name}"
+    filesystem.makedirs(folder, exist_ok=True)
+    try:
+        with durable(filesystem, remote_draft) as stream:
+            yield stream
+        filesystem.mv(remote_draft, path)
+    except BaseException:
+        with suppress(Exception):
+            filesystem.rm_file(remote_draft)
+        raise
+
+
+def remove(filesystem: AbstractFileSystem, path: str) -> None:
+    """A folder loses its name first, so that half of one is never found."""
+    if not is_local(filesystem):
+        if filesystem.exists(path):
+            filesystem.rm(path, recursive=True)
+    elif os.path.isdir(path) and not os.path.islink(path):
+        with draft_beside(Path(path)) as draft:
+            os.rename(path, draft)
+    else:
+        Path(path).unlink(missing_ok=True)

@@ -1,0 +1,181 @@
+"""Putting sharded tensors into a checkpoint without gathering them.
+
+While a save lasts, a thread on each rank hands out that rank's parts on request. So the writer fetches one tensor at a
+time, and a user's hook may read any tensor on any one rank, with no collective that the others would have to match.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from weakref import ref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stoke_lightning.checkpoint.deferred import Deferred, settle
+from stoke_lightning.checkpoint.peers import Peers
+from stoke_lightning.core.shards import Shard, ShardView, Span, even_spans
+
+_REQUEST, _VERDICT, _DATA = range(3)
+_DONE = -1
+_FAILED_WAIT_SECONDS = 3
+
+_CURRENT: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
+
+
+def for_checkpoint(view: ShardView, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """The whole of a tensor that is laid out like the master. Every rank must call it.
+
+    Outside a save, or for another checkpoint plugin than ours, it is gathered at once, and only rank 0 gets it.
+    """
+    exchange = _CURRENT.get()
+    if exchange is not None:
+        return exchange.defer(shard, part, dtype)
+    whole = view.gather(shard, part, dtype)
+    return on_host(whole) if view.ranks.rank == 0 else None
+
+
+def on_host(whole: Tensor) -> Tensor:
+    """`torch.save` would also store the padding of a gathered tensor."""
+    return whole.to("cpu", copy=whole.untyped_storage().nbytes() > whole.nbytes)
+
+
+def stays_as_it_is(view: ShardView) -> bool:
+    """Whether the module's and the optimizers' own tensors can go into the checkpoint."""
+    exchange = _CURRENT.get()
+    return view.plain and not (exchange is not None and exchange.deals_out)
+
+
+@dataclass
+class Offer:
+    """One tensor of the checkpoint. It has the same number on every rank."""
+
+    exchange: "Exchange"
+    number: int
+    shard: Shard
+    part: Tensor | None
+    dtype: torch.dtype
+
+    def __call__(self, start: int, stop: int) -> Tensor:
+        if not self.shard.spans:
+            return self.local(start, stop).to("cpu", self.dtype)
+        return self.exchange.fetch(self, start, stop)
+
+    def local(self, start: int, stop: int) -> Tensor:
+        assert self.part is not None
+        return self.part.detach().reshape(-1)[start - self.shard.offset : stop - self.shard.offset]
+
+    def spans_to_write(self) -> list[Span]:
+        """Which rank writes what. A tensor that all hold is dealt out in rows, or goes to one rank if it is small."""
+        size, shape = self.exchange.peers.size, self.shard.shape
+        spans = [*self.shard.spans] or [Span(self.number % size, 0, shape.numel())]
+        if not self.shard.spans and shape.numel() > 2**22:
+            spans = even_spans(0, shape.numel(), -(-shape[0] // size) * shape[1:].numel(), size)
+        return [span for span in spans if span.start < span.stop]
+
+
+class Exchange:
+    def __init__(self, peers: Peers, deals_out: bool) -> None:
+        self.peers = peers
+        # Whether replicated tensors are deferred too, so that ranks can share the writing.
+        self.deals_out = deals_out
+        self.offers: list[Offer] = []
+        self._lent: list[ref[Tensor]] = []
+        self._changed = threading.Condition()
+        self._ended = False
+        self._server: threading.Thread | None = None
+
+    def defer(self, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Deferred:
+        with self._changed:
+            self.offers.append(offer := Offer(self, len(self.offers), shard, part, dtype))
+            self._changed.notify()
+        if shard.spans and self.peers.size > 1 and self._server is None:
+            if shard.weight.is_cuda:  # the thread works on another stream if the user has set one
+                torch.cuda.synchronize(shard.weight.device)
+            self._server = threading.Thread(target=self._serve, name="stoke-checkpoint-parts", daemon=True)
+            self._server.start()
+        deferred = Deferred(offer, shard.shape, dtype)
+        self._lent.append(ref(deferred))
+        return deferred
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        wait: float | None = _FAILED_WAIT_SECONDS
+        try:
+            yield
+            settle(self._lent)
+            wait = None
+        finally:
+            _CURRENT.reset(token)
+            self._close(wait)
+
+    def _close(self, wait: float | None) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify()
+        if self._server is not None:
+            for rank in set(range(self.peers.size)) - {self.peers.rank}:
+                with suppress(RuntimeError):  # a rank that is gone has been noticed elsewhere
+                    self._send(torch.tensor([_DONE, 0, 0]), rank, _REQUEST)
+            self._server.join(wait)
+        self.offers = []
+
+    def fetch(self, offer: Offer, start: int, stop: int) -> Tensor:
+        if self._ended:
+            raise RuntimeError(f"The save that {offer.shard.name!r} was part of has failed, so its values are gone.")
+        whole = torch.empty(stop - start, dtype=offer.dtype, device="cpu")
+        pieces = [(span.rank, max(span.start, start), min(span.stop, stop)) for span in offer.shard.spans]
+        pieces = [(rank, low, high) for rank, low, high in pieces if low < high]
+        for rank, low, high in pieces:
+            if rank != self.peers.rank:
+                self._send(torch.tensor([offer.number, low, high]), rank, _REQUEST)
+        failed = []
+        for rank, low, high in pieces:
+            piece, verdict = whole[low - start : high - start], torch.zeros(1, dtype=torch.bool, device="cpu")
+            if rank == self.peers.rank:
+                piece.copy_(offer.local(low, high))
+                continue
+            dist.recv(verdict, rank, self.peers.group, _VERDICT)
+            if verdict:
+                dist.recv(piece.view(torch.uint8), rank, self.peers.group, _DATA)
+            else:
+                failed.append(rank)
+        if failed:
+            raise RuntimeError(f"The ranks {failed} could not send their part of {offer.shard.name!r}.")
+        return whole
+
+    def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
+        dist.send(tensor, rank, self.peers.group, tag)
+
+    def _serve(self) -> None:
+        request, waiting = torch.zeros(3, dtype=torch.int64), self.peers.size - 1
+        with suppress(RuntimeError):  # a rank is gone, which the main thread finds out too
+            while waiting:
+                asker = dist.recv(request, None, self.peers.group, _REQUEST)
+                number, start, stop = request.tolist()
+                if number == _DONE:
+                    waiting -= 1
+                    continue
+                piece = _or_none(self._piece, number, start, stop)
+                self._send(torch.tensor([piece is not None]), asker, _VERDICT)
+                if piece is not None:
+                    self._send(piece.view(torch.uint8), asker, _DATA)
+
+    def _piece(self, number: int, start: int, stop: int) -> Tensor:
+        with self._changed:  # the asker may be further along in the save
+            self._changed.wait_for(lambda: number < len(self.offers) or self._ended)
+            offer = self.offers[number]
+        return offer.local(start, stop).to("cpu", offer.dtype)
+
+
+def _or_none(function: Callable[..., Tensor], *args: int) -> Tensor | None:
+    try:
+        return function(*args)
+    except Exception:
+        logging.getLogger(__name__).exception("This rank cannot send its part of a checkpoint.")
+        return None

@@ -1,0 +1,44 @@
+"""The parts of a checkpoint that users can save or load alone."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from stoke_lightning.checkpoint.section import KEY, STOCK_SCALER
+
+# For each part: its keys in the checkpoint, and in our entry.
+PARTS = {
+    "model": (("state_dict",), ()),
+    "optimizer": (("optimizer_states",), ("optimizer_parameters",)),
+    "schedulers": (("lr_schedulers",), ()),
+    "loss_scale": ((STOCK_SCALER,), ("loss_scales",)),
+    "progress": (("loops", "epoch", "global_step"), ("counts",)),
+    "data": ((), ("position",)),
+    "random": ((), ("random_states",)),
+    "callbacks": (("callbacks",), ()),
+    "weight_ema": ((), ("weight_ema",)),
+    "ema_loss": ((), ("ema_losses",)),
+    "extras": ((), ("extras",)),
+}
+
+
+def parts_in(checkpoint: Mapping[str, Any]) -> list[str]:
+    section = checkpoint.get(KEY, {})
+    return [
+        name
+        for name, (keys, own_keys) in PARTS.items()
+        if any(checkpoint.get(key, {}) != {} for key in keys) or any(key in section for key in own_keys)
+    ]
+
+
+def only(checkpoint: Mapping[str, Any], parts: Collection[str]) -> dict[str, Any]:
+    """A shallow copy without the other parts. What belongs to no part, such as hyperparameters, stays."""
+    others = [keys for name, keys in PARTS.items() if name not in parts]
+    result = {key: value for key, value in checkpoint.items() if not any(key in keys for keys, _ in others)}
+    result.setdefault("callbacks", {})  # without it, Lightning calls no callback's `on_load_checkpoint`
+    if KEY in result:
+        section = {key: value for key, value in result[KEY].items() if not any(key in keys for _, keys in others)}
+        if "position" in section and "random" not in parts:
+            marks = [{k: v for k, v in mark.items() if k != "random"} for mark in section["position"]["marks"]]
+            section["position"] = section["position"] | {"marks": marks}
+        result[KEY] = section
+    return result

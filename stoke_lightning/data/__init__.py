@@ -1,0 +1,1 @@
+"""Following a loader's position, so that a run can resume in the middle of an epoch. No Lightning here."""

@@ -1,0 +1,71 @@
+"""An epoch's order of all samples, as a short recipe, and dealing the rest of it out to any number of ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from stoke_lightning.checkpoint.random_state import generator_state, set_generator_state
+
+
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
+
+
+def batch_size_of(loader: Any) -> int | None:
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+
+def has_shared_order(loader: DataLoader[Any], world_size: int) -> bool:
+    """Whether the ranks take turns at one known order, which has each sample once."""
+    if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
+        return False
+    sampler = sampler_of(loader)
+    if type(sampler) is DistributedSampler:
+        return sampler.num_replicas == world_size
+    if type(sampler) is RandomSampler and (sampler.replacement or len(sampler) != len(sampler.data_source)):
+        return False
+    return type(sampler) in (RandomSampler, SequentialSampler) and world_size == 1
+
+
+def sample_count(sampler: Any) -> int:
+    return len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler)  # type: ignore[arg-type]
+
+
+def describe(sampler: Any) -> dict[str, Any]:
+    """To be called just before the sampler gives its first index."""
+    recipe: dict[str, Any] = {"samples": sample_count(sampler)}
+    if isinstance(sampler, DistributedSampler) and sampler.shuffle:
+        recipe["seed"] = int(sampler.seed + sampler.epoch)
+    elif isinstance(sampler, RandomSampler):
+        source = "global" if sampler.generator is None else "generator"
+        recipe[source] = generator_state(sampler.generator or torch.default_generator)
+    return recipe
+
+
+def _order(recipe: Mapping[str, Any]) -> np.ndarray:
+    generator = torch.Generator()
+    if "seed" in recipe:
+        generator.manual_seed(recipe["seed"])
+    elif "generator" in recipe:
+        set_generator_state(generator, recipe["generator"])
+    elif "global" in recipe:  # from which `RandomSampler` draws the seed of its own
+        set_generator_state(generator, recipe["global"])
+        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=generator)))
+    else:
+        return np.arange(recipe["samples"])
+    return torch.randperm(recipe["samples"], generator=generator).numpy()
+
+
+def the_rest(loader: DataLoader[Any], recipe: Mapping[str, Any], taken: int) -> Any:
+    """What this rank's sampler, or batch sampler, would give of the order after its first `taken` samples."""
+    sampler, order = sampler_of(loader), _order(recipe)
+    rank, ranks = (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
+    left = max(len(order) - taken, 0)
+    each = left // ranks if getattr(sampler, "drop_last", False) else -(-left // ranks)
+    # As in any epoch, the first samples fill up a last round that is short.
+    own = order.take(np.arange(taken + rank, taken + each * ranks, ranks), mode="wrap").tolist()
+    batches: Any = loader.batch_sampler
+    return own if batches is None else BatchSampler(own, batches.batch_size, batches.drop_last)

@@ -1,0 +1,14 @@
+"""What the fork server imports. Not this package, nor an engine: tests check what importing and starting them does."""
+
+import gc
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+gc.disable()
+
+import lightning.pytorch.cli  # noqa: E402, F401
+import pytest  # noqa: E402, F401
+import torch.distributed.checkpoint  # noqa: E402, F401
+
+gc.freeze()
+gc.enable()
