@@ -96,6 +96,35 @@ def test_every_class_prints_a_config_that_builds_it_again(parse, cls, capsys, tm
     assert cls in (type(trainer.strategy), type(trainer.precision_plugin))
 
 
+CHECKPOINTS = """
+trainer:
+  plugins:
+    - class_path: stoke_lightning.StokeCheckpointIO
+      init_args: {format: Folder, asynchronous: "true"}
+  callbacks:
+    - class_path: stoke_lightning.callbacks.Checkpoint
+      init_args: {dirpath: runs, every_n_steps: "500", filename: "run_{step:06d}"}
+    - class_path: stoke_lightning.callbacks.KeepNCheckpoints
+      init_args: {n: 3}
+    - class_path: stoke_lightning.callbacks.SaveCheckpointState
+      init_args: {k: 2, states: [model, Weight_EMA]}
+    - class_path: stoke_lightning.callbacks.LoadCheckpointStates
+      init_args: {states: optimizer}
+"""
+
+
+def test_checkpoint_settings_survive_a_printed_config(parse, capsys, tmp_path):
+    (tmp_path / "config.yaml").write_text(CHECKPOINTS)
+    with pytest.raises(SystemExit):
+        parse("--config", tmp_path / "config.yaml", "--print_config")
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    trainer = parse("--config", tmp_path / "printed.yaml")
+    (keep, save, load), saver = trainer.callbacks[:3], trainer.checkpoint_callback
+    assert (trainer.strategy.checkpoint_io.format, trainer.strategy.checkpoint_io.asynchronous) == ("folder", True)
+    assert (saver.every_n_steps, saver.filename, keep.n, save.k) == (500, "run_{step:06d}", 3, 2)
+    assert (save.states, load.states) == (["model", "weight_ema"], ["optimizer"])
+
+
 @pytest.mark.parametrize("overrides", ["{}", CLASS_PATHS], ids=["names", "class paths"])
 def test_a_printed_config_gives_the_same_run_in_a_fresh_process(overrides, tmp_path):
     (tmp_path / "overrides.yaml").write_text(overrides)

@@ -7,7 +7,7 @@ from tests.support import scripts
 
 
 def test_the_demo_learns_the_digits(tmp_path):
-    output = scripts.run(sys.executable, "examples/digits.py", "--out", tmp_path, timeout=240).stdout
+    output = scripts.run(sys.executable, "examples/digits.py", "--out", tmp_path, timeout=240, cold=True).stdout
     for expected in ("stoke_oss_sddp", "stoke_apex_o1", "world size            2", "Parameters: 26.12", "ema_loss="):
         assert expected in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) >= 95

@@ -7,6 +7,7 @@ import torch
 from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, net_state
+from tests.checkpoint.test_safe_saves import PLUGINS
 from tests.core.test_step import Unfreezes, unfreeze
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, world_size
@@ -52,6 +53,22 @@ def test_every_pair(nccl, ranks, size, strategy, precision, recipe):
 def test_a_checkpoint_from_cpu_ranks_resumes(nccl, strategy):
     states = nccl(fit_on_gpu, strategy, "stoke_apex_o2", RECIPE, all_callbacks(), FIXTURES / "version1.ckpt")
     assert_matches(train(RECIPE), states, "stoke_apex_o2")
+
+
+def stop_and_resume(strategy, kind, path):
+    def trainer(**arguments):
+        return make_trainer(strategy, recipe=RECIPE, accelerator=OneCard(), plugins=[PLUGINS[kind]()], **arguments)
+
+    (first := trainer(max_steps=1)).fit(Model(RECIPE))
+    first.save_checkpoint(path)
+    trainer().fit(model := Model(RECIPE, seed=5), ckpt_path=path)
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("kind", PLUGINS)
+@pytest.mark.parametrize("strategy", SHARE_A_CARD)
+def test_a_checkpoint_from_the_device_resumes_in_mid_epoch(ranks, strategy, kind, tmp_path):
+    assert_matches(train(RECIPE), ranks(2)(stop_and_resume, strategy, kind, tmp_path / "a.ckpt"))
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])

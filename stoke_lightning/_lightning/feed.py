@@ -77,7 +77,6 @@ class Feed:
         return {"open": is_open, "built": self._built, "cycled": cycled, "cursors": [c.state() for c in self._cursors]}
 
     def _with_random(self, is_open: bool) -> dict[str, Any]:
-        # In this order, since torchdata's `state_dict` opens the loader if it is not open, which draws a seed.
         return {"random": collect_random_state(self._device)} | self._now(is_open)
 
     def own_state(self, own: State | None, first: State | None, accumulation_ratio: float) -> State | None:

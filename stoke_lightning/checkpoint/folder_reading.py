@@ -103,5 +103,7 @@ class _Stored:
             first, end = flat_range(stored.size, chunk.offsets, chunk.sizes)
             if (low := max(first, start)) < (high := min(end, stop)):
                 flat = self.folder.load(MetadataIndex(self.name, chunk.offsets)).view(-1)
+                if (first, end) == (start, stop):
+                    return flat
                 values[low - start : high - start] = flat[low - first : high - first]
         return values

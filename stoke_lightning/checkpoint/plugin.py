@@ -19,6 +19,7 @@ from stoke_lightning.checkpoint.file import write_file
 from stoke_lightning.checkpoint.folder_index import refuse_other_folder
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.reading import open_checkpoint
+from stoke_lightning.core.staging import return_freed_memory
 
 _Path = str | os.PathLike[str]
 
@@ -112,6 +113,8 @@ class StokeCheckpointIO(CheckpointIO):
         """From now on, nothing depends on what was read."""
         lent, self._lent = self._lent, []
         settle(lent)
+        if lent:
+            return_freed_memory()  # of the chunks that were read between the tensors that stay
 
     def wait(self) -> None:
         """Return when the asynchronous save is whole, or raise its error."""

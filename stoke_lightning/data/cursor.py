@@ -132,6 +132,9 @@ class StatefulCursor(Cursor):
     """For a loader with `state_dict` and `load_state_dict`, such as torchdata's."""
 
     def state(self) -> dict[str, Any]:
+        # Asking torchdata's loader before its first pass would open it, and shuffle ahead of time.
+        if hasattr(self.loader, "next_iter_state") and self.loader._iterator is None:
+            return super().state()
         return super().state() | {"own": copy.deepcopy(self.loader.state_dict())}
 
     def _reopen(self, saved: State) -> Iterator[Any]:

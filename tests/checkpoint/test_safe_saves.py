@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import fsspec
@@ -79,7 +79,7 @@ def test_twenty_kills_in_the_middle_of_a_save_lose_nothing(ranks, format, tmp_pa
         kind = "asynchronous" if format == "folder" and kill % 3 == 0 else format
         target, lines = (latest, old_lines) if kill % 2 else (tmp_path / f"{kill + 1}.ckpt", new_lines)
         victim = int(format == "folder" and kill % 5 == 2)
-        moment = lines[victim][(2 * kill + 1) * len(lines[victim]) // (2 * KILLS)]
+        moment = lines[victim][kill * (len(lines[victim]) - 1) // (KILLS - 1)]
         before = load(latest)["global_step"]
         with pytest.raises((EOFError, ConnectionError, pytest.fail.Exception)):
             RankGroup(2)(one_more_step, kind, latest, target, victim, moment)
@@ -128,7 +128,7 @@ def save_twice(strategy, kind, fault, on_rank, path):
     trainer.save_checkpoint(path)
     weights = snapshot(model.net)
     model.net.head.bias.data += 1
-    with fault(path.parent) if rank() == on_rank else suppress(), pytest.raises(OSError) as error:
+    with fault(path.parent) if rank() == on_rank else nullcontext(), pytest.raises(OSError) as error:
         trainer.save_checkpoint(path)
     return weights, str(error.value)
 
