@@ -27,7 +27,8 @@ PLUGINS = {
     "asynchronous": partial(StokeCheckpointIO, "folder", asynchronous=True),
 }
 BASELINE = ("ddp", "file")
-WARM_UP_STEPS = 3
+# The heap of a rank goes on growing for some steps.
+WARM_UP_STEPS = 8
 
 
 def peak_since_last_call():

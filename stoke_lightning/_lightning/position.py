@@ -35,6 +35,7 @@ class Position:
         self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._resume = Resume.of(trainer)
         self._feed: Feed | None = None
+        self._fit._combined_loader = None  # `estimated_stepping_batches` in `setup` has built loaders with no cursors
         self._phase = NEW_EPOCH
         # Where a resume must go back to, while the present moment is no place to go on from.
         self._held: Mark | None = None

@@ -19,6 +19,7 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import Deferred, settle
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.core.shards import Shard, ShardView, Span, even_spans
+from stoke_lightning.core.staging import passing_buffer
 
 _REQUEST, _VERDICT, _DATA = range(3)
 _DONE = -1
@@ -128,7 +129,7 @@ class Exchange:
     def fetch(self, offer: Offer, start: int, stop: int) -> Tensor:
         if self._ended:
             raise RuntimeError(f"The save that {offer.shard.name!r} was part of has failed, so its values are gone.")
-        whole = torch.empty(stop - start, dtype=offer.dtype, device="cpu")
+        whole = passing_buffer(stop - start, offer.dtype)
         pieces = [(span.rank, max(span.start, start), min(span.stop, stop)) for span in offer.shard.spans]
         pieces = [(rank, low, high) for rank, low, high in pieces if low < high]
         for rank, low, high in pieces:

@@ -46,6 +46,13 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def passing_buffer(numel: int, dtype: torch.dtype) -> Tensor:
+    """A host tensor outside the heap, where a run of short-lived large ones would leave holes that stay resident."""
+    if numel * dtype.itemsize < _LEAST_BYTES:
+        return torch.empty(numel, dtype=dtype, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+
+
 def spill(tensor: Tensor) -> Tensor:
     """A copy of a host tensor that takes no resident memory until it is read."""
     if tensor.nbytes < _LEAST_BYTES:

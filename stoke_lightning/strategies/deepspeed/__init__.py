@@ -145,6 +145,7 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         super().setup(trainer)
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         assert self.lightning_module is not None
         trainer, config = self.lightning_module.trainer, dict(self.config)
         if rows := getattr(getattr(trainer.train_dataloader, "batch_sampler", None), "batch_size", None):
