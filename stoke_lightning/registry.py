@@ -9,7 +9,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from stoke_lightning import _lightning
-from stoke_lightning._lightning.checkpoints import around_saves
+from stoke_lightning._lightning.checkpoints import around_saves, load_into_compiled_parts
 from stoke_lightning._settings import suggest
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
@@ -71,6 +71,7 @@ def register() -> None:
         StrategyRegistry.register(name, strategy, description=description, override=True)
     _lightning.extend_trainer(_resolve, _check_pair, StokePrecision)
     around_saves(saving)
+    load_into_compiled_parts()
 
 
 def _resolve(arguments: dict[str, Any]) -> None:

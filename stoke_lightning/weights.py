@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from stoke_lightning import _lightning
 from stoke_lightning.callbacks.weight_ema import WeightEMA
 from stoke_lightning.core.engine import RUNNING, Engine
 from stoke_lightning.core.whole import stand_ins, whole_weights
+from stoke_lightning.strategies.base import StokeStrategy
 
 
 @contextmanager
@@ -30,6 +31,7 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
     module = getattr(module, "_orig_mod", module)  # as `torch.compile` returned it
     engine = next((engine for engine in RUNNING if any(inner is module for inner in engine.module.modules())), None)
     root = module if engine is None else engine.module
+    _meet(engine)
     averages = _averages(root) if ema else None
     with ExitStack() as stack:
         if engine is not None:
@@ -43,8 +45,19 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
         yield
 
 
+def _trainer_of(module: nn.Module) -> Trainer | None:
+    return _lightning.trainer_of(module) if isinstance(module, LightningModule) else None
+
+
+def _meet(engine: Engine | None) -> None:
+    if engine is not None and engine.view.sharded and not engine.aside:
+        trainer = _trainer_of(engine.module)
+        if trainer is not None and isinstance(trainer.strategy, StokeStrategy):
+            trainer.strategy.meet("`full_weights`")
+
+
 def _averages(module: nn.Module) -> dict[Tensor, Tensor]:
-    trainer = _lightning.trainer_of(module) if isinstance(module, LightningModule) else None
+    trainer = _trainer_of(module)
     for callback in [] if trainer is None else vars(trainer)["callbacks"]:
         if isinstance(callback, WeightEMA):
             return callback._averages()

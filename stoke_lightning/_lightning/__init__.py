@@ -1,8 +1,6 @@
 """The one package that touches Lightning's private API."""
 
 import inspect
-import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -16,8 +14,7 @@ from lightning.fabric.utilities.distributed import _destroy_dist_connection as d
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, Precision
-from lightning.pytorch.strategies import DDPStrategy, Strategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch.optim import Optimizer
 
@@ -102,41 +99,23 @@ def overriding(instance: object, **attributes: Any) -> Iterator[None]:
                 vars(instance)[name] = value
 
 
-class _ReturningLauncher(_MultiProcessingLauncher):
-    """Brings the attributes that a callback lists in `worker_results` from rank 0 back to the parent process."""
-
-    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
-        results = {}
-        for key, callback in _returning_callbacks(trainer).items():
-            links = [name for name, value in vars(callback).items() if value is trainer.lightning_module]
-            results[key] = {name: getattr(callback, name) for name in callback.worker_results}, links
-        # Through a file, like the weights: the parent empties the queue only after the worker has ended.
-        with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
-            torch.save(results, file)
-        return {**super().get_extra_results(trainer), "worker_results": file.name}
-
-    def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
-        super().update_main_process_results(trainer, extra)
-        results = torch.load(extra["worker_results"], map_location="cpu", weights_only=True)
-        os.remove(extra["worker_results"])
-        for key, callback in _returning_callbacks(trainer).items():
-            values, links = results.get(key, ({}, []))
-            vars(callback).update(values, **dict.fromkeys(links, trainer.lightning_module))
+@contextmanager
+def overriding_class(cls: type, **attributes: Any) -> Iterator[None]:
+    """As `overriding`, where Lightning makes the object itself, or calls the class."""
+    before = {name: vars(cls).get(name, _MISSING) for name in attributes}
+    for name, value in attributes.items():
+        setattr(cls, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            delattr(cls, name) if value is _MISSING else setattr(cls, name, value)
 
 
-def _returning_callbacks(trainer: Trainer) -> dict[tuple[str, int], Any]:
-    """By class and position within it, since `configure_callbacks` adds callbacks in the worker alone."""
-    found: dict[tuple[str, int], Any] = {}
-    for callback in vars(trainer)["callbacks"]:
-        if hasattr(callback, "worker_results"):
-            name = type(callback).__qualname__
-            found[name, sum(other == name for other, _ in found)] = callback
-    return found
-
-
-def return_worker_results(strategy: DDPStrategy) -> None:
-    if isinstance(strategy.launcher, _MultiProcessingLauncher):
-        strategy._launcher = _ReturningLauncher(strategy, strategy.launcher._start_method)
+def wrap(until: ExitStack, instance: object, **wrappers: Callable[..., Any]) -> None:
+    """Put a wrapper in the place of each named method. It gets that method as its first argument."""
+    wrapped = {name: partial(wrapper, getattr(instance, name)) for name, wrapper in wrappers.items()}
+    until.enter_context(overriding(instance, **wrapped))
 
 
 def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitStack) -> None:
@@ -156,17 +135,14 @@ def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitSt
 def after_evaluation_epoch_start(trainer: Trainer, then: Callable[[], None], until: ExitStack) -> None:
     """Call `then` after the users' `on_*_epoch_start` hooks of each evaluation. A strategy has no hook there."""
     evaluations = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    hooks = [
-        *((loop, "_on_evaluation_epoch_start") for loop in evaluations),
-        (trainer.predict_loop, "_on_predict_epoch_start"),
-    ]
 
     def start(original: Callable[[], None]) -> None:
         original()
         then()
 
-    for loop, name in hooks:
-        until.enter_context(overriding(loop, **{name: partial(start, getattr(loop, name))}))
+    for loop in evaluations:
+        wrap(until, loop, _on_evaluation_epoch_start=start)
+    wrap(until, trainer.predict_loop, _on_predict_epoch_start=start)
 
 
 def is_logging_step(trainer: Trainer) -> bool:

@@ -7,12 +7,15 @@ from functools import wraps
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core import saving
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import Strategy
 
-from stoke_lightning._lightning import overriding
+from stoke_lightning._lightning import overriding, overriding_class
+from stoke_lightning.checkpoint.section import KEY
+from stoke_lightning.core.names import with_keys_of
 
 
 def around_saves(context: Callable[[Trainer], AbstractContextManager[None]]) -> None:
@@ -26,6 +29,26 @@ def around_saves(context: Callable[[Trainer], AbstractContextManager[None]]) -> 
 
     vars(save_checkpoint)["stoke"] = True
     Trainer.save_checkpoint = save_checkpoint  # type: ignore[method-assign]
+
+
+def load_into_compiled_parts() -> None:
+    """Let `load_from_checkpoint` give the plain keys of our files to a module that compiles a part of itself."""
+    original = inspect.unwrap(saving._load_state, stop=lambda function: not hasattr(function, "stoke"))
+
+    @wraps(original)
+    def load_state(cls: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if KEY not in checkpoint or not issubclass(cls, LightningModule):
+            return original(cls, checkpoint, *args, **kwargs)
+        load = cls.load_state_dict
+
+        def load_state_dict(self: Any, state: Any, *rest: Any, **options: Any) -> Any:
+            return load(self, with_keys_of(self, state), *rest, **options)
+
+        with overriding_class(cls, load_state_dict=load_state_dict):
+            return original(cls, checkpoint, *args, **kwargs)
+
+    vars(load_state)["stoke"] = True
+    saving._load_state = load_state
 
 
 def given_checkpoint_io(strategy: Strategy) -> CheckpointIO | None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 
@@ -14,19 +13,9 @@ from stoke_lightning.data.cursor import Cursor, State, StatefulCursor, warn_inex
 from stoke_lightning.data.indexed import IndexedCursor, is_indexed
 
 
-class _WrappedSamplerCursor(StatefulCursor):
-    """Lightning's wrapper hides a sampler's state from the loader, and shuffles anew each time that it is opened."""
-
-    def _reopen(self, saved: State) -> Iterator[Any]:
-        self._open()  # which shuffles as the saved pass did
-        with overriding(self.loader.sampler.dataset, reset=lambda: None):
-            return super()._reopen(saved)
-
-
 def _cursor_for(loader: Any, world_size: int) -> Cursor:
     if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-        wrapped = isinstance(getattr(loader, "sampler", None), DistributedSamplerWrapper)
-        return (_WrappedSamplerCursor if wrapped else StatefulCursor)(loader, world_size)
+        return StatefulCursor(loader, world_size)
     return (IndexedCursor if is_indexed(loader) else Cursor)(loader, world_size)
 
 

@@ -6,15 +6,15 @@ as done. Here the place is saved by name, in a *mark*.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stoke_lightning._lightning import overriding
+from stoke_lightning._lightning import overriding, wrap
 from stoke_lightning._lightning.feed import Feed
+from stoke_lightning._lightning.loaders import Loaders, default_seed
 from stoke_lightning._lightning.resuming import (
     EPOCH_ENDED,
     NEW_EPOCH,
@@ -31,7 +31,8 @@ from stoke_lightning.checkpoint.random_state import collect_random_state
 class Position:
     """One fit. It wraps methods of the loops until `until` is closed, and keeps its last mark after that."""
 
-    def __init__(self, trainer: Trainer, until: ExitStack) -> None:
+    def __init__(self, trainer: Trainer, loaders: Loaders, until: ExitStack) -> None:
+        self._loaders = loaders
         self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._resume = Resume.of(trainer)
         self._feed: Feed | None = None
@@ -40,19 +41,12 @@ class Position:
         # Where a resume must go back to, while the present moment is no place to go on from.
         self._held: Mark | None = None
         self._stopping = self._ran_a_batch = False
-        wrappers: list[tuple[Any, str, Callable[..., None]]] = [
-            (self._fit, "run", self._run),
-            (self._fit, "setup_data", self._build_loaders),
-            (self._fit, "on_advance_start", self._start_epoch),
-            (self._epoch, "on_run_start", self._open_loaders),
-            (self._epoch, "advance", self._batch),
-            (self._epoch.batch_progress, "increment_processed", self._before_batch_end_hooks),
-            (self._epoch, "on_advance_end", self._after_batch),
-            (self._epoch.val_loop, "_on_evaluation_end", self._end_validation),
-            (self._fit, "on_advance_end", self._end_epoch),
-        ]
-        for loop, name, wrapper in wrappers:
-            until.enter_context(overriding(loop, **{name: partial(wrapper, getattr(loop, name))}))
+        fit, epoch = self._fit, self._epoch
+        wrap(until, fit, run=self._run, setup_data=self._build_loaders)
+        wrap(until, fit, on_advance_start=self._start_epoch, on_advance_end=self._end_epoch)
+        wrap(until, epoch, on_run_start=self._open_loaders, advance=self._batch, on_advance_end=self._after_batch)
+        wrap(until, epoch.batch_progress, increment_processed=self._before_batch_end_hooks)
+        wrap(until, epoch.val_loop, _on_evaluation_end=self._end_validation)
         until.callback(self._close)
 
     def mark(self) -> Mark | None:
@@ -116,18 +110,21 @@ class Position:
         if fit._combined_loader is not None and not fit._should_reload_train_dl:
             return
         built = None if resume is None else resume.before_building_loaders()
-        built = built or {"epoch": trainer.current_epoch, "random": collect_random_state(trainer.strategy.root_device)}
+        random = collect_random_state(trainer.strategy.root_device)
+        built = built or {"epoch": trainer.current_epoch, "random": random, "seed": default_seed()}
         load_lightnings_states = fit._load_combined_loader_states
 
         def before_the_iterator() -> None:
-            if resume is None:
-                load_lightnings_states()
+            if resume is not None:
+                fit._combined_loader_states_to_load = []
+            load_lightnings_states()
             if self._feed is not None:
                 self._feed.close()
             self._feed = Feed(trainer, built, waiting=resume is not None)
             stack.enter_context(self._feed.opening(self._epochs.processed))
 
         with ExitStack() as stack, overriding(fit, _load_combined_loader_states=before_the_iterator):
+            stack.enter_context(self._loaders.building(built.get("seed")))
             original()
 
     def _start_epoch(self, original: Callable[[], None]) -> None:
@@ -176,8 +173,9 @@ class Position:
         self._held = self._held or before
         try:
             original(fetcher)
-        except SIGTERMException:  # which is its last line
-            self._batch_is_done(before)
+        except SIGTERMException:  # which is its last line, unless it cut a validation short
+            if not self._trainer.validating:
+                self._batch_is_done(before)
             raise
         self._batch_is_done(before)
 

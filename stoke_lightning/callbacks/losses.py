@@ -11,10 +11,16 @@ from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, choice, flag, integer, number, strings, text
 from stoke_lightning.callbacks._shared import Printer, SavesToSection, step_of
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.core.weighting import KEY, checked_weight, weighted_row
+
+_MOST_WAITING = 1024
 
 
 class _LossReport(Callback):
-    """Follows this rank's losses. What a subclass makes of them must be linear, so that ranks can be averaged late."""
+    """Follows this rank's losses. What a subclass makes of them must be linear, so that ranks can be averaged late.
+
+    A weighted mean is not, so the sums of weighted losses wait for the next report.
+    """
 
     worker_results = ("values", "_local", "_batches")
 
@@ -44,9 +50,10 @@ class _LossReport(Callback):
         self._local: Tensor | None = None
         self._batches = self._windows = 0
         self._window: list[Tensor] = []
+        self._weighted: list[Tensor] = []
         self._backward_losses: list[Tensor] = []
         self._step = 0
-        self._unlogged = self._unprinted = False
+        self._unlogged = self._unprinted = self._has_weights = False
 
     def _take(self, losses: Tensor) -> Tensor:
         """The new local value, given the losses of a batch or window."""
@@ -55,7 +62,7 @@ class _LossReport(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._print.check(trainer)
         self._step = trainer.global_step
-        self._window = []
+        self._window, self._weighted = [], []
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if pl_module.automatic_optimization:
@@ -74,11 +81,19 @@ class _LossReport(Callback):
         # Several optimizers add several steps in one window.
         self._windows = self._step if pl_module.automatic_optimization else self._windows + stepped
         if losses is not None:
+            self._has_weights = isinstance(outputs, Mapping) and KEY in outputs
+            if self._has_weights:
+                losses = weighted_row(losses, checked_weight(outputs[KEY], losses.device, losses.dtype))
             self._window.append(losses)
         if not self._window or (self.per == "window" and not stepped):
             return
-        self._local = self._take(self._window[0] if len(self._window) == 1 else torch.stack(self._window).mean(0))
-        self._window = []
+        mean, self._window = self._window[0] if len(self._window) == 1 else torch.stack(self._window).mean(0), []
+        if self._has_weights:
+            self._weighted.append(mean)
+        else:
+            self._local = self._take(mean)
+        if len(self._weighted) == _MOST_WAITING:
+            self._take_weighted(trainer)
         self._unlogged = self._unprinted = True
         every_n = self.every_n or trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every_n and (self._windows if self.per == "window" else self._batches) % every_n == 0:
@@ -119,7 +134,15 @@ class _LossReport(Callback):
             losses.append(loss * trainer.accumulate_grad_batches if divided else loss)
         return torch.stack(losses)
 
+    def _take_weighted(self, trainer: Trainer) -> None:
+        rows, self._weighted = self._weighted, []
+        for row in trainer.strategy.reduce(torch.stack(rows), reduce_op="sum").cpu():
+            if row[-1] > 0:
+                self._local = self._take(row[:-1] / row[-1])
+
     def _synced(self, trainer: Trainer) -> dict[str, float]:
+        if self._weighted:
+            self._take_weighted(trainer)
         if self._local is None:
             return {}
         mean = trainer.strategy.reduce(self._local.to(trainer.strategy.root_device, copy=True), reduce_op="mean")
@@ -138,7 +161,7 @@ class _LossReport(Callback):
         _lightning.log_metrics(trainer, metrics, after_step=after_step)
 
     def _show(self, trainer: Trainer) -> None:
-        if not self._unprinted:
+        if not self._unprinted or not self.values:
             return
         self._unprinted = False
         where = f"step {trainer.global_step}" if self.per == "window" else f"batch {self._batches}"
@@ -216,7 +239,7 @@ class EMALoss(_LossReport, SavesToSection):
 
     def reset(self) -> None:
         """Start the average again from the next value. Every rank must call it."""
-        self._local = None
+        self._local, self._weighted = None, []
         self.values = {}
         self._unlogged = self._unprinted = False
 

@@ -15,6 +15,7 @@ from stoke_lightning.checkpoint.exchange import for_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, keys_of
 from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.names import plain_name, plain_parameters
 from stoke_lightning.core.shards import Shard
 
 
@@ -78,7 +79,7 @@ class WeightEMA(SavesToSection):
         if not self.updates or self._module is None:
             raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
         whole = self._gather() or self._whole
-        return {param: whole[name] for name, param in self._module.named_parameters() if name in whole}
+        return {param: whole[name] for name, param in plain_parameters(self._module).items() if name in whole}
 
     # Updating
 
@@ -212,7 +213,7 @@ class WeightEMA(SavesToSection):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.updates and self._module is pl_module:
             weights = self._to_save(self._parts, _average_type) if self._parts else self._whole
-            keys = _keys(pl_module, weights, self._engine)
+            keys = {name: [*map(plain_name, its)] for name, its in _keys(pl_module, weights, self._engine).items()}
             section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights, "keys": keys}
         if self._live:
             # In the middle of an evaluation the state dict holds the average, which training must not resume from.
@@ -241,7 +242,7 @@ def _part(shard: Shard, values: Tensor | None, offset: int = 0) -> Tensor | None
 
 def _keys(module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> dict[str, list[str]]:
     """For each named parameter, its keys in the module's state dict."""
-    params = dict(module.named_parameters())
+    params = plain_parameters(module)
     if missing := [name for name in weights if name not in params]:
         raise ValueError(f"The weight average is of another module: {type(module).__name__} has no {missing[0]!r}.")
     keys = keys_of((engine or module).state_dict(), params.values())
@@ -251,6 +252,6 @@ def _keys(module: LightningModule, weights: Mapping[str, Tensor], engine: Engine
 def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> None:
     """Replace the named parameters in one of the module's state dicts, under all their keys."""
     for name, keys in _keys(module, weights, engine).items():
-        if found := [key for key in keys if key in state]:
+        if found := [key for key in (*keys, *map(plain_name, keys)) if key in state]:
             value, dtype = weights[name], state[found[0]].dtype
             state.update(dict.fromkeys(found, value if value.dtype == dtype else value.to(dtype)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.core.casting import Casting, CastModule
+from stoke_lightning.core.names import plain_parameters
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, ShardView
 
@@ -140,7 +141,7 @@ class Engine:
 
     def whole_shards(self) -> list[Shard]:
         shards = []
-        for name, param in self.module.named_parameters():
+        for name, param in plain_parameters(self.module).items():
             original = self.cast.originals.get(param)
             shard = Shard(name, param.shape, param.dtype, param, weight=param, master=param, trains=param.requires_grad)
             if original is not None:
@@ -171,6 +172,11 @@ class Engine:
 
     def before_forward(self) -> None:
         """Called once before each training step of the user's."""
+
+    @property
+    def awaits_forward(self) -> bool:
+        """Within a training step, whether it has yet to call the module, which needs the other ranks."""
+        return False
 
     def after_forward(self, backward_follows: bool) -> None:
         """Called when the user's training step has returned."""
@@ -207,6 +213,11 @@ class Engine:
     def evaluating(self) -> AbstractContextManager[None]:
         """Around a validation, test or prediction loop."""
         return nullcontext()
+
+    @property
+    def evaluates_together(self) -> bool:
+        """Whether every rank must enter each `evaluation_step`, also one that has no batch for it."""
+        return False
 
     def evaluation_step(self) -> AbstractContextManager[None]:
         """Within it, ranks may make different calls to the module."""

@@ -16,12 +16,19 @@ from stoke_lightning.core.fusing import can_fuse, fused, is_fused
 from stoke_lightning.core.optimizers import adopt_state, check_optimizer, may_read_loss
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, gradients
+from stoke_lightning.core.weighting import Weighting
+
+_NO = torch.zeros((), dtype=torch.bool, device="cpu")
 
 
 @dataclass(frozen=True)
 class StepOptions:
     clip_norm_type: float = 2.0
     fuse_optimizer: bool = False
+
+
+class _EmptyWindow(Exception):
+    """Leaves an optimizer from within its closure."""
 
 
 class OptimizerStep:
@@ -38,17 +45,20 @@ class OptimizerStep:
         self.view = engine.view
         self.scaler = scaler
         self.options = options
+        self.weighting = Weighting(engine.ranks)
         self.backward_count = 0
         self.step_count = 0
         # These two are 0-d tensors that may be on the device, where reading them makes the host wait.
         self.skip_count = torch.zeros((), dtype=torch.int64)
-        self.last_skipped = torch.zeros((), dtype=torch.bool)
+        self.last_skipped = _NO
 
         self._converts = scaler is not None or self.view.masters
         self._direct = not self._converts and not self.view.sharded
         self._prepared_shards: set[Shard] = set()
         self._prepared: dict[Optimizer, list[Shard]] = {}
         self._overflow: dict[Optimizer, Tensor] = {}
+        # The factor that `weighting` has put on the prepared gradients of these shards.
+        self._corrected: tuple[list[Shard], Tensor] | None = None
         self._stepping = False
         self._saw_backward = False
 
@@ -71,6 +81,11 @@ class OptimizerStep:
             adopt_state(optimizer, self.view)
             self._guards[optimizer] = None if self._direct else optimizer.register_step_pre_hook(self._refuse_bypass)
 
+    def start_window(self) -> None:
+        """The gradients are about to be cleared, whether or not they had their step."""
+        self.weighting.start_window()
+        self._corrected = None
+
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], loss_index: int = 0) -> None:
         """Call `run` with the scaled loss. `loss_index` picks the scale when there is one for each loss."""
         self.backward_count += 1
@@ -79,6 +94,9 @@ class OptimizerStep:
         scaler = self.scaler
         while scaler is not None and self._overflow:  # the user may have seen an overflow, and left out the step
             self._rescale_raw(scaler.back_off(self._overflow.popitem()[1]))
+        if self._corrected is not None:
+            (shards, factor), self._corrected = self._corrected, None
+            norms.multiply(gradients(shards), 1 / factor)
         self._make_raw(self._prepared_shards)
         self._prepared.clear()
         if scaler is None:
@@ -101,23 +119,33 @@ class OptimizerStep:
             loss = closure()
             self.prepare(optimizer)
             before_update()
+            if self.weighting.active:
+                return self.weighting.mean_loss
             if self._direct and may_read_loss(optimizer) and isinstance(loss, Tensor):
                 # Ranks must take the same decisions, so they must see the same loss.
                 loss = self.engine.ranks.all_reduce(loss.detach() / self.engine.ranks.size)
             return loss
 
+        def evaluate_or_leave() -> Any:
+            loss = evaluate()
+            if self.weighting.active and self.weighting.empty:
+                raise _EmptyWindow
+            return loss
+
         self._admit(optimizer)
+        self.last_skipped = _NO
         fuse = self.options.fuse_optimizer and can_fuse(optimizer, self.view)
-        if self._direct and not fuse:
+        if self._direct and not fuse and not is_fused(optimizer):
             # With nothing to unscale or swap, the optimizer gets the closure and may call it as often as it likes.
-            loss = optimizer.step(closure=evaluate, **kwargs)
+            try:
+                loss = optimizer.step(closure=evaluate_or_leave, **kwargs)
+            except _EmptyWindow:
+                loss, self.last_skipped, self.skip_count = None, ~_NO, self.skip_count + 1
         else:
             loss = evaluate()
-            overflow = self._overflow.pop(optimizer, None)
-            if overflow is None:
-                self._update(optimizer, fuse, kwargs)
-            else:
-                self._update_or_skip(optimizer, overflow, fuse, kwargs)
+            self._update_or_skip(optimizer, fuse, kwargs)
+        self.weighting.end_window()
+        self._corrected = None
         self._prepared.pop(optimizer, None)
         self.step_count += 1
         self.engine.after_step()
@@ -140,6 +168,9 @@ class OptimizerStep:
         if self.scaler is not None:
             overflow = self.scaler.check(gradients(shards), unscale=True)
             self._overflow[optimizer] = self.engine.ranks.all_reduce(overflow, "max")
+        if self.weighting.active:
+            self._corrected = shards, self.weighting.correction
+            norms.multiply(gradients(shards), self._corrected[1])
         return shards
 
     def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
@@ -154,6 +185,10 @@ class OptimizerStep:
     @torch.no_grad()
     def grad_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
         """The unscaled norm over all ranks, whether the gradients are raw or prepared."""
+        norm = self._unscaled_norm(shards, order)
+        return norm * self.weighting.correction if self.weighting.active and self._corrected is None else norm
+
+    def _unscaled_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
         self.engine.finish_reduction()
         raw = [shard for shard in shards if shard.trains and shard not in self._prepared_shards]
         if self.scaler is None or not raw:
@@ -162,23 +197,30 @@ class OptimizerStep:
         parts = norms.grad_norm(self.view, raw, order) / self.scaler.scale, norms.grad_norm(self.view, prepared, order)
         return torch.linalg.vector_norm(torch.stack(parts), order)
 
-    def _update_or_skip(self, optimizer: Optimizer, overflow: Tensor, fuse: bool, kwargs: dict[str, Any]) -> None:
-        assert self.scaler is not None
+    def _update_or_skip(self, optimizer: Optimizer, fuse: bool, kwargs: dict[str, Any]) -> None:
+        skip = overflow = self._overflow.pop(optimizer, None)
+        if self.weighting.active:
+            empty = self.weighting.empty.float()
+            skip = empty if overflow is None else torch.maximum(overflow, empty)
+        if skip is None:
+            self._update(optimizer, fuse, kwargs)
+            return
         if fuse or is_fused(optimizer):  # the kernel reads the flag, so the host need not wait for it
-            self.last_skipped = overflow.bool()
+            self.last_skipped = skip.bool()
             # For masters on the host, torch would start a copy of the flag and read it without waiting.
-            offloaded = not overflow.is_cpu and any(s.state_device.type == "cpu" for s in self.prepare(optimizer))
-            vars(optimizer)["found_inf"] = overflow.cpu() if offloaded else overflow
+            offloaded = not skip.is_cpu and any(s.state_device.type == "cpu" for s in self.prepare(optimizer))
+            vars(optimizer)["found_inf"] = skip.cpu() if offloaded else skip
             try:
                 self._update(optimizer, fuse, kwargs)
             finally:
                 del vars(optimizer)["found_inf"]
         else:
-            self.last_skipped = overflow.bool().cpu()
+            self.last_skipped = skip.bool().cpu()
             if not self.last_skipped:
                 self._update(optimizer, fuse, kwargs)
         self.skip_count = self.skip_count + self.last_skipped
-        self._rescale_raw(self.scaler.update(overflow, self.engine.ranks))
+        if self.scaler is not None and overflow is not None:
+            self._rescale_raw(self.scaler.update(overflow, self.engine.ranks))
 
     def _rescale_raw(self, change: Tensor) -> None:
         """Another optimizer's gradients may be waiting for their step, at the old scale."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning.loss_weights import follow_loss_weights
 from stoke_lightning.core.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks, TorchRanks
@@ -85,8 +86,8 @@ class StokePrecision(Precision):
         assert self.run.engine is not None and self._cleanup is not None
         step = self.run.begin_training(trainer.strategy, self.scaler, options, continues=trainer.global_step > 0)
         self._cleanup.callback(step.close)
-        if self.scaler is not None:
-            _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
+        _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
+        follow_loss_weights(trainer, step, until=self._cleanup)
 
     def teardown(self) -> None:
         cleanup, self._cleanup = self._cleanup, None

@@ -121,6 +121,8 @@ class Run:
         section["loss_scales"] = [] if self.step.scaler is None else self.step.scaler.state_dict()
         if self.step.scaler is not None and section["loss_scales"]:
             checkpoint[STOCK_SCALER] = _as_stock_scaler(self.step.scaler, section["loss_scales"][0])
+        if self.step.weighting.unit is not None:
+            section["loss_weight_unit"] = float(self.step.weighting.unit)
         section["random_states"] = ranks.all_gather_object(collect_random_state(ranks.device))
         if self.save_position is not None:
             self.save_position(checkpoint)
@@ -140,7 +142,9 @@ class Run:
             scales = [{"scale": stock["scale"], "clean_steps": stock["_growth_tracker"]}]
         if self.step.scaler is not None and scales:
             self.step.scaler.load_state_dict(scales)
-        # At another world size no rank continues a saved rank's stream, so each keeps its own.
         ranks = self.step.engine.ranks
+        if "loss_weight_unit" in section:
+            self.step.weighting.unit = torch.tensor(section["loss_weight_unit"], device=ranks.device)
+        # At another world size no rank continues a saved rank's stream, so each keeps its own.
         if len(section.get("random_states", ())) == ranks.size:
             restore_random_state(section["random_states"][ranks.rank], ranks.device)

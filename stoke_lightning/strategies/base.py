@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -19,6 +19,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning.callbacks import averages_weights, correct_callbacks
+from stoke_lightning._lightning.loaders import Loaders
 from stoke_lightning._settings import flag, norm_order
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.meta import Blanks
@@ -65,6 +67,8 @@ class StokeStrategy(CheckpointingStrategy):
     strategy_name: str
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
+    pad_evaluation = False
+    _loaders: Loaders
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -95,6 +99,17 @@ class StokeStrategy(CheckpointingStrategy):
         """Why these settings cannot run with this precision and what can, or None if they can."""
         return None
 
+    def hides_weights(self) -> str | None:
+        """Why `parameters()` are not the whole, exact weights during a fit, or None if they are."""
+        precision = self.stoke_precision
+        return None if precision.casting.weights is None else f"precision={precision.name!r} rounds them"
+
+    def refuses_callback(self, callback: Callback) -> str | None:
+        """Why it would go wrong under this strategy and what works, or None."""
+        if averages_weights(callback) and (reason := self.hides_weights()):
+            return f"it averages the module's parameters, and {reason}. Use stoke_lightning.callbacks.WeightEMA."
+        return None
+
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         """Change layers of the plain module for one `fit`."""
 
@@ -104,6 +119,20 @@ class StokeStrategy(CheckpointingStrategy):
         return self.stoke_precision.run.engine
 
     # Setting up and tearing down
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.lightning_module is not None and (trainer := _lightning.trainer_of(self.lightning_module)):
+            self.start_run(trainer)
+
+    def start_run(self, trainer: Trainer) -> None:
+        """Before the users' `setup` hooks, which may ask for the loaders."""
+        for callback in vars(trainer)["callbacks"] if trainer.state.fn == TrainerFn.FITTING else ():
+            if reason := self.refuses_callback(callback):
+                raise ValueError(f"{type(callback).__name__} cannot run under {self.strategy_name!r}: {reason}")
+        loaders = Loaders(trainer, self.pad_evaluation, self.until_teardown)
+        self.until_teardown.enter_context(_lightning.overriding(self, _loaders=loaders))
+        correct_callbacks(trainer, self.until_teardown)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.lightning_module is not None
@@ -118,7 +147,7 @@ class StokeStrategy(CheckpointingStrategy):
         if trainer.state.fn != TrainerFn.FITTING:
             precision.start(trainer, self.make_evaluation_engine(ranks, module), [])
             return
-        self.follow(trainer, self.until_teardown)
+        self.follow(trainer, self._loaders, self.until_teardown)
         self.prepare_layers(ranks, self.until_teardown)
         self.setup_optimizers(trainer)
         _lightning.optimizers_to_device(self.optimizers, self.root_device)
@@ -160,8 +189,13 @@ class StokeStrategy(CheckpointingStrategy):
         # Lightning reaches `training_step` through a wrapper by replacing `forward`, and leaves a bound method there.
         with nullcontext() if self.model is module else _lightning.overriding(module, forward=module.forward):
             output = super().training_step(*args, **kwargs)
+        if module.automatic_optimization and not self.keeps_batch(has_loss=output is not None):
+            output = None
         self.engine.after_forward(backward_follows=module.automatic_optimization and output is not None)
         return output
+
+    def keeps_batch(self, has_loss: bool) -> bool:
+        return has_loss
 
     def _refresh_wrapper(self) -> None:
         self.engine.refresh_wrapper()
@@ -176,17 +210,20 @@ class StokeStrategy(CheckpointingStrategy):
 
     # Evaluation bypasses the wrapper: it has no gradients to reduce, and ranks may run different numbers of batches.
 
+    def evaluation_step(self) -> AbstractContextManager[None]:
+        return self.engine.evaluation_step()
+
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self.lightning_module is not None
-        with self.engine.evaluation_step(), self.precision_plugin.val_step_context():
+        with self.evaluation_step(), self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.engine.evaluation_step():
+        with self.evaluation_step():
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.engine.evaluation_step():
+        with self.evaluation_step():
             return super().predict_step(*args, **kwargs)
 
     def _start_evaluating(self) -> None:

@@ -16,11 +16,13 @@ from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
 from stoke_lightning._lightning.checkpoints import given_checkpoint_io
+from stoke_lightning._lightning.loaders import Loaders
 from stoke_lightning._lightning.position import Position
 from stoke_lightning._lightning.resuming import counters_of
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.plugin import StokeCheckpointIO
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.core.names import with_keys_of, with_plain_keys
 from stoke_lightning.precision.base import StokePrecision
 
 
@@ -32,6 +34,7 @@ def saving(trainer: Trainer) -> Iterator[None]:
     plugin = strategy.checkpoint_io if ours else given_checkpoint_io(strategy)
     with ExitStack() as stack:
         if isinstance(strategy, CheckpointingStrategy):
+            strategy.meet("`save_checkpoint`")
             stack.enter_context(_lightning.overriding(strategy, _together=True))
             if isinstance(plugin, StokeCheckpointIO):
                 stack.enter_context(plugin.saving(strategy.peers()))
@@ -47,6 +50,10 @@ class CheckpointingStrategy(Strategy):
     _loaded_path: str | Path | None = None
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     _together = False
+
+    def meet(self, call: str, *values: int, detail: str = "") -> list[int] | None:
+        """Before a collective, check that all ranks are in `call`. Returns the largest values, if it has checked."""
+        return None
 
     def peers(self) -> Peers:
         """The ranks that save together. Every rank must call it."""
@@ -70,7 +77,7 @@ class CheckpointingStrategy(Strategy):
     def checkpoint_io(self, plugin: CheckpointIO) -> None:
         vars(Strategy)["checkpoint_io"].fset(self, plugin)
 
-    def follow(self, trainer: Trainer, until: ExitStack) -> None:
+    def follow(self, trainer: Trainer, loaders: Loaders, until: ExitStack) -> None:
         """Called before a fit."""
         links = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.save_last == "link"]
         if links and getattr(self.checkpoint_io, "asynchronous", False):
@@ -78,13 +85,13 @@ class CheckpointingStrategy(Strategy):
                 "save_last='link' would point at a checkpoint that asynchronous=True has not finished, and a kill "
                 "would leave it so. Pass save_last=True, or use stoke_lightning.callbacks.Checkpoint."
             )
-        self._position = Position(trainer, until)
+        self._position = Position(trainer, loaders, until)
         self.stoke_precision.run.save_position = self._save_position
 
     # Saving
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.stoke_precision.run.module_state(self)
+        return with_plain_keys(self.stoke_precision.run.module_state(self))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return self.stoke_precision.run.optimizer_state(optimizer)
@@ -117,7 +124,9 @@ class CheckpointingStrategy(Strategy):
         with self._naming_the_file():
             if "state_dict" not in checkpoint:
                 raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
-            self.stoke_precision.run.load_module_state(self, checkpoint, strict)
+            assert self.lightning_module is not None
+            state = with_keys_of(self.lightning_module, checkpoint["state_dict"])
+            self.stoke_precision.run.load_module_state(self, {**checkpoint, "state_dict": state}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with self._naming_the_file():

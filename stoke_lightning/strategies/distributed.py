@@ -9,18 +9,19 @@ import torch.multiprocessing
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
-from lightning.pytorch.strategies import DDPStrategy
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning.launcher import return_worker_results
 from stoke_lightning._settings import checked, choice, flag, optional_flag
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.core import batchnorm
 from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
+from stoke_lightning.strategies.base import parse_step_options
+from stoke_lightning.strategies.guarded import GuardedStrategy
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
 
 
-class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
+class DistributedStrategy(GuardedStrategy):
     """Lightning's `DDPStrategy` supplies the launchers and the cluster detection.
 
     Args:
@@ -29,6 +30,9 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         find_unused_parameters: Allow backward passes that miss some parameters. By default on for manual optimization.
         broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation.
         no_sync: Reduce gradients once in an accumulation window, not after each batch.
+        allow_skipped_batches: When `training_step` returns None on some rank, all drop that batch. It costs one more
+            small collective for each batch.
+        pad_evaluation: Repeat samples so that all ranks get equal evaluation batches, as Lightning does.
         process_group_backend: By default NCCL on CUDA and gloo on CPU.
         timeout: How long a collective may wait, in seconds or as a timedelta.
         init_method: A `tcp://` or `file://` URL where the ranks meet.
@@ -47,6 +51,8 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         find_unused_parameters: bool | None = None,
         broadcast_buffers: bool = True,
         no_sync: bool = True,
+        allow_skipped_batches: bool = False,
+        pad_evaluation: bool = False,
         process_group_backend: str | None = None,
         timeout: float | timedelta | None = None,
         init_method: str | None = None,
@@ -66,6 +72,8 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         self.find_unused_parameters = optional_flag("find_unused_parameters", find_unused_parameters)
         self.broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
         self.no_sync = flag("no_sync", no_sync)
+        self.allow_skipped_batches = flag("allow_skipped_batches", allow_skipped_batches)
+        self.pad_evaluation = flag("pad_evaluation", pad_evaluation)
 
     @property
     def process_group_backend(self) -> str:
@@ -73,7 +81,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        _lightning.return_worker_results(self)
+        return_worker_results(self)
 
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
@@ -82,14 +90,13 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         backend = self.process_group_backend
         self.group_settings.connect(self.cluster_environment, backend, self.root_device, self.on_one_machine)
 
-    @property
-    def on_one_machine(self) -> bool:
-        return self.num_nodes == 1 and self.world_size == self.num_processes
+    def host_group(self, purpose: str) -> dist.ProcessGroup | None:
+        if not dist.is_initialized() or self.world_size == 1:  # the parent of spawned ranks has no group
+            return None
+        return self.group_settings.host_group(purpose, self.on_one_machine)
 
     def peers(self) -> Peers:
-        if not dist.is_initialized() or self.world_size == 1:  # the parent of spawned ranks has no group
-            return Peers()
-        return Peers(self.group_settings.host_group("checkpoints", self.on_one_machine))
+        return Peers(self.host_group("checkpoints"))
 
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""
@@ -107,6 +114,3 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
             until.callback(batchnorm.desynchronise, batchnorm.synchronise(self.lightning_module, ranks))
         elif sync is not None:
             sync.apply(self.lightning_module)  # `DDPStrategy.teardown` reverts it
-
-    def on_exception(self, exception: BaseException) -> None:
-        """`DDPStrategy` would rewrite some errors to recommend its own settings."""

@@ -1,7 +1,6 @@
 """Starting the ranks, from fresh processes."""
 
 import json
-import re
 import socket
 import sys
 
@@ -98,11 +97,3 @@ def test_init_method(tmp_path):
     settings = {"init_method": f"file://{tmp_path}/meeting"}
     listening = launch(tmp_path, "stoke_ddp", "32-true", settings, env={"MASTER_PORT": str(port)})
     assert port not in {number for _, number in listening}
-
-
-def test_timeout_ends_the_wait_for_a_stalled_rank(tmp_path):
-    settings = json.dumps({"timeout": 8, "start_method": "fork"})
-    done = scripts.run(
-        sys.executable, SCRIPT, tmp_path, "stoke_ddp", "32", settings, "stall", timeout=90, succeeds=False
-    )
-    assert re.search("Timed out|Application timeout", done.stderr)

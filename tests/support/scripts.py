@@ -7,18 +7,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd=ROOT, env=None, timeout=150, succeeds=True, cold=False):
+def run(*command, cwd=ROOT, env=None, timeout=150, succeeds=True, cold=False, leaves_none=None):
     """Returns the finished process. It gets a process group of its own, so that no rank outlives a timeout.
 
     Unless `cold`, `python script.py` starts with torch and Lightning imported. The processes that it starts do not.
+    With `leaves_none`, those must all have ended by themselves that many seconds later.
     """
     command = [str(word) for word in command]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **(env or {})}
@@ -31,13 +35,28 @@ def run(*command, cwd=ROOT, env=None, timeout=150, succeeds=True, cold=False):
         try:
             process.join(timeout)
             code = process.exitcode
+            left = [] if leaves_none is None else _left_after(leaves_none, process.pid)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         stdout, stderr = (path.read_text() for path in outputs)
     assert code is not None, f"no end in {timeout} s\n{stdout}\n{stderr}"
     assert (code == 0) == succeeds, f"exit {code}\n{stdout}\n{stderr}"
+    assert not left, f"still running: {left}"
     return subprocess.CompletedProcess(command, code, stdout, stderr)
+
+
+def _left_after(seconds, group):
+    deadline = time.monotonic() + seconds
+    while True:
+        left = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError, psutil.Error):
+                if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                    left.append(process.pid)
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(0.1)
 
 
 def _start(target, words, cwd, environment, outputs):

@@ -1,9 +1,8 @@
-"""A user's `train.py`: `train_script.py OUT STRATEGY PRECISION SETTINGS_AS_JSON [stall]`."""
+"""A user's `train.py`: `train_script.py OUT STRATEGY PRECISION SETTINGS_AS_JSON`."""
 
 import json
 import os
 import sys
-import time
 
 import psutil
 import torch
@@ -23,8 +22,6 @@ class Reports(Model):
         sockets = psutil.Process().net_connections("tcp")
         listening = [tuple(socket.laddr) for socket in sockets if socket.status == psutil.CONN_LISTEN]
         torch.save(listening, f"{sys.argv[1]}/listening{self.global_rank}.pt")
-        if "stall" in sys.argv and self.global_rank == 1:
-            time.sleep(120)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
 
 from stoke_lightning._settings import checked, integer
 from stoke_lightning.core.engine import Engine
@@ -133,6 +134,11 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         elif scale and precision.scaler is not None:
             return f"the DeepSpeed config sets fp16's {list(scale)}. Pass precision='stoke_deepspeed', or remove them."
         return None
+
+    def refuses_callback(self, callback: Callback) -> str | None:
+        if self.stage and isinstance(callback, BaseFinetuning):
+            return "DeepSpeed cannot add parameters to its partitions. Use strategy='stoke_oss_sddp' or 'stoke_fsdp'."
+        return super().refuses_callback(callback)
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.training:

@@ -16,6 +16,7 @@ from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.distributed import DistributedStrategy
 
 INSTALL_FAIRSCALE = "pip install fairscale==0.4.13"
+_ROUNDED = "broadcast_fp16=True rounds them"
 
 
 def _refuse_fp16_transfer(precision: StokePrecision, **settings: bool) -> str | None:
@@ -42,6 +43,9 @@ class StokeOSSStrategy(StokeDDPStrategy):
 
     def refuses(self, precision: StokePrecision) -> str | None:
         return _refuse_fp16_transfer(precision, broadcast_fp16=self.broadcast_fp16)
+
+    def hides_weights(self) -> str | None:
+        return _ROUNDED if self.broadcast_fp16 else super().hides_weights()
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         from stoke_lightning.strategies.oss.engines import OSSEngine
@@ -94,6 +98,9 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
 
     def refuses(self, precision: StokePrecision) -> str | None:
         return _refuse_fp16_transfer(precision, broadcast_fp16=self.broadcast_fp16, reduce_fp16=self.reduce_fp16)
+
+    def hides_weights(self) -> str | None:
+        return _ROUNDED if self.broadcast_fp16 else super().hides_weights()
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         from stoke_lightning.strategies.oss.engines import SDDPEngine

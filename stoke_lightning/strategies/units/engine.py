@@ -50,6 +50,10 @@ class UnitEngine(CuttingEngine):
         if not backward_follows:
             self._rest()
 
+    @property
+    def awaits_forward(self) -> bool:
+        return self.units[0].placed is None
+
     def _open_root(self) -> None:
         root = self.units[0]
         self._places.put_back()
@@ -144,6 +148,10 @@ class UnitEngine(CuttingEngine):
 
     def check_ranks(self) -> None:
         self._audit.check_calls()
+
+    @property
+    def evaluates_together(self) -> bool:
+        return self.options.staging is not None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

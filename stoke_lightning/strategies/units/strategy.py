@@ -68,6 +68,9 @@ class UnitStrategy(DistributedStrategy):
         blocks = choose_blocks(module, self.units)
         return UnitOptions(blocks, None if gather else self.staging, manual=not module.automatic_optimization)
 
+    def hides_weights(self) -> str | None:
+        return "a rank holds only pieces of them" if self.cuts_weights else super().hides_weights()
+
     def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         return self.make_engine(ranks, module) if self.cuts_weights else super().make_evaluation_engine(ranks, module)
 
@@ -103,6 +106,7 @@ class UnitStrategy(DistributedStrategy):
             super().setup_optimizers(trainer)
 
     def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
         engine = self.stoke_precision.run.engine
         if self.cuts_weights and engine is not None and engine.wrapped:
             explain(exception)

@@ -1,0 +1,90 @@
+"""Choosing the samplers, in place of Lightning, which shuffles all training data and pads evaluation data."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.data import _update_dataloader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+
+from stoke_lightning._lightning import overriding, wrap
+from stoke_lightning.data.order import sampler_of
+from stoke_lightning.data.samplers import Remainder, share_of
+
+# Samplers add the epoch to their seed, and two loaders of one length must not be shuffled alike.
+_SEEDS_APART = 1_000_003
+
+
+def default_seed() -> int:
+    """That of `seed_everything` comes first, since Lightning returns to it on several ranks and not on one."""
+    return int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+
+
+class Loaders:
+    def __init__(self, trainer: Trainer, pad_evaluation: bool, until: ExitStack) -> None:
+        self._trainer, self._pad_evaluation = trainer, pad_evaluation
+        self._seed: int | None = None
+        self._count = 0
+        if trainer._accelerator_connector.use_distributed_sampler:
+            wrap(until, trainer._data_connector, _prepare_dataloader=self._prepare)
+
+    @contextmanager
+    def building(self, seed: int | None) -> Iterator[None]:
+        """Around the making of the training loaders, whose seed a resumed run takes from the saved one."""
+        with overriding(self, _seed=seed, _count=0):
+            yield
+
+    def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+        sampler = sampler_of(loader) if indexed else None
+        predicting = mode == RunningStage.PREDICTING
+        if isinstance(sampler, DistributedSampler) and not predicting:
+            return loader
+        if not isinstance(sampler, Sized) or not self._needs_share(loader, sampler, mode):
+            return original(loader, shuffle, mode)
+        trainer = self._trainer
+        share = share_of(
+            sampler, trainer.global_rank, trainer.world_size, self._seed_for(sampler, loader), self._rest(loader, mode)
+        )
+        if predicting or not _has_plain_batches(loader):
+            return _update_dataloader(loader, share, mode)
+        twin, batches = copy.copy(loader), loader.batch_sampler
+        batches = None if batches is None else type(batches)(share, batches.batch_size, batches.drop_last)
+        vars(twin).update(sampler=share, batch_sampler=batches, _iterator=None)
+        return twin
+
+    def _needs_share(self, loader: Any, sampler: Any, mode: RunningStage) -> bool:
+        if isinstance(sampler, DistributedSampler):
+            return False
+        if self._trainer.world_size > 1:
+            return True
+        # One rank needs only the same random order.
+        fixed = type(sampler) is SequentialSampler or hasattr(sampler, "state_dict")
+        return mode == RunningStage.TRAINING and not fixed and _has_plain_batches(loader)
+
+    def _seed_for(self, sampler: Any, loader: Any) -> int:
+        # torchdata gives its sampler a generator with a seed of its own choice.
+        generator = loader.generator if hasattr(loader, "state_dict") else getattr(sampler, "generator", None)
+        seed = default_seed() if self._seed is None else self._seed
+        if isinstance(generator, torch.Generator):
+            seed = generator.initial_seed()
+        self._count += 1
+        return (self._trainer.strategy.broadcast(seed) + (self._count - 1) * _SEEDS_APART) % 2**62
+
+    def _rest(self, loader: Any, mode: RunningStage) -> Remainder:
+        if mode != RunningStage.TRAINING and not self._pad_evaluation:
+            return "keep"
+        drops = getattr(loader.batch_sampler, "drop_last", False) and mode != RunningStage.PREDICTING
+        return "drop" if drops else "repeat"
+
+
+def _has_plain_batches(loader: Any) -> bool:
+    """Whether the batch sampler, if any, is torch's or was made by the loader itself."""
+    batches = loader.batch_sampler
+    made_by_loader = isinstance(batches, BatchSampler) and loader.batch_size is not None
+    return batches is None or type(batches) is BatchSampler or made_by_loader

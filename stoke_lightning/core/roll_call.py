@@ -1,0 +1,97 @@
+"""A small collective on the host, by which ranks check that they are at the same call, and agree on flags."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stoke_lightning.core.places import by_rank, users_place
+
+T = TypeVar("T")
+
+# Every roll call has the same size, so that any two of them can meet.
+_VALUES = 12
+_NO_REQUEST = 2**62
+LAST_TURN = 2**40
+
+
+class Favour(IntEnum):
+    """Work that one rank may need when the others do not know it. They join in from whichever roll call they reach."""
+
+    STEP_LOGS = 0
+    EPOCH_LOGS = 1
+    EVALUATION_STEP = 2
+    STOP = 3
+
+
+class Request(NamedTuple):
+    turn: int
+    # Whether this rank asked, and whether all did, with the same `variant`.
+    mine: bool
+    unanimous: bool
+
+
+class RollCall:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self.rank, self.size = group.rank(), group.size()
+        self.helpers: dict[Favour, Callable[[Request], None]] = {}
+
+    def meet(self, call: str, *values: int, detail: str = "", advice: str = "") -> list[int]:
+        """Wait until every rank is in `call`. Returns the largest of each value. `detail` may differ between ranks."""
+        while True:
+            same, request, largest = self._round(call, _NO_REQUEST, values)
+            if request != _NO_REQUEST:
+                self._help(request, mine=False, unanimous=False)
+            elif same:
+                return largest
+            else:
+                calls = self.gather(f"in {call}{detail}, at {users_place()}")
+                raise RuntimeError(
+                    f"The ranks have come apart, and would wait for each other. {by_rank(dict(enumerate(calls)))} "
+                    f"Every rank must make the same calls, in the same order.{advice}"
+                )
+
+    def ask(self, favour: Favour, turn: int = 0, variant: object = "") -> bool:
+        """Have all ranks run that favour's helper, lower turns first. Returns whether all asked for the same."""
+        mine, call = turn * len(Favour) + favour, f"the exchange of {favour.name.lower().replace('_', ' ')}"
+        while True:
+            same, request, _ = self._round(call, mine, (), f"{mine} {variant}")
+            self._help(request, mine=request == mine, unanimous=same)
+            if request == mine:
+                return same
+
+    def gather(self, value: T) -> list[T]:
+        """Only right after a roll call, which has shown that all ranks are here."""
+        values: list[Any] = [None] * self.size
+        with self._waiting_in("an exchange of values"):
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _help(self, request: int, mine: bool, unanimous: bool) -> None:
+        turn, favour = divmod(request, len(Favour))
+        if helper := self.helpers.get(Favour(favour)):
+            helper(Request(turn, mine, unanimous))
+
+    def _round(self, call: str, request: int, values: tuple[int, ...], more: str = "") -> tuple[bool, int, list[int]]:
+        code = zlib.crc32((call + more).encode())
+        with self._waiting_in(call):
+            numbers = [code, -code, -request, *values, *[0] * (_VALUES - len(values))]
+            message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
+            highest, lowest, first, *largest = message.numpy().tolist()
+        return highest == -lowest, -first, largest[: len(values)]
+
+    @contextmanager
+    def _waiting_in(self, call: str) -> Iterator[None]:
+        try:
+            with torch.inference_mode(False):  # gloo writes its results from a thread that is not in that mode
+                yield
+        except RuntimeError as error:
+            raise dist.DistError(
+                f"Rank {self.rank} waited in {call}, at {users_place()}, and some rank did not come. {error}"
+            ) from error

@@ -1,0 +1,146 @@
+"""Each sample counts once."""
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import CatMetric, MeanMetric
+
+from tests.support.ranks import rank, world_size
+from tests.support.training import CUT_WEIGHTS, STRATEGIES, make_trainer
+
+
+class Counts(L.LightningModule):
+    """Its layers give back their input, as long as their weights are gathered rightly."""
+
+    def __init__(self, sizes, rows=2):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(2)))
+        for layer in self.layers:
+            nn.init.eye_(layer.weight)
+        self.means = nn.ModuleList(MeanMetric() for _ in sizes)
+        self.values, self.sizes, self.rows = CatMetric(), sizes, rows
+
+    def forward(self, values):
+        return self.layers(values[:, None].expand(-1, 3)).mean(1)
+
+    def training_step(self, batch):
+        return self(batch).mean()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        values = self(batch)
+        self.means[dataloader_idx].update(values)
+        self.values.update(values)
+        self.log("metric", self.means[dataloader_idx])
+        self.log("mean", values.mean(), sync_dist=True, on_step=True, on_epoch=True)
+        self.log("plain", values.mean())
+        self.log("count", float(len(values)), reduce_fx="sum", sync_dist=True)
+        self.log("least", values.min(), reduce_fx="min", sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        self.all_values = sorted(self.values.compute().reshape(-1).tolist())
+        self.values.reset()
+        self.log("total", float(len(self.all_values)), reduce_fx="sum")
+
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return self(batch).tolist()
+
+    def train_dataloader(self):
+        return DataLoader(torch.ones(4), 1)
+
+    def val_dataloader(self):
+        return [DataLoader(torch.arange(size) + 10.0 * number, self.rows) for number, size in enumerate(self.sizes)]
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def evaluate(strategy, sizes, settings=None):
+    module = Counts(sizes)
+    trainer = make_trainer(strategy, settings=settings, use_distributed_sampler=True)
+    trainer.fit(module)
+    during_fit = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    tested = trainer.test(module, verbose=False)
+    return during_fit, tested, module.all_values, trainer.predict(module)
+
+
+def check(results, sizes):
+    values = [[10.0 * number + index for index in range(size)] for number, size in enumerate(sizes)]
+    for during_fit, tested, all_values, _ in results:
+        assert all_values == [value for its in values for value in its]
+        for number, (its, row) in enumerate(zip(values, tested, strict=True)):
+            mean, suffix = sum(its) / len(its), f"/dataloader_idx_{number}" * (len(sizes) > 1)
+            expected = {"metric": mean, "mean_epoch": mean, "plain": mean, "count": len(its), "least": its[0]}
+            expected = {name + suffix: value for name, value in expected.items()} | {"total": sum(sizes)}
+            assert row == pytest.approx(expected)
+            assert {name: during_fit[name] for name in expected} == pytest.approx(expected)
+    for number, its in enumerate(values):
+        batches = [batch for *_, given in results for batch in (given[number] if len(sizes) > 1 else given)]
+        assert sorted(value for batch in batches for value in batch) == its
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_sample_counts_once_also_where_a_rank_gets_none(run, strategy):
+    check(run(evaluate, strategy, (1, 5, 1)), (1, 5, 1))
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_a_rank_without_batches_lends_its_pieces_of_the_weights(run, strategy):
+    check(run(evaluate, strategy, (5, 1), {"gather_weights": False}), (5, 1))
+
+
+@pytest.mark.parametrize(("strategy", "size"), [("stoke_ddp", 5), ("stoke_ddp", 1), ("stoke_fsdp", 2)])
+def test_one_loader_on_three_ranks(ranks, strategy, size):
+    check(ranks(3)(evaluate, strategy, (size,)), (size,))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(5.0) if rank() == 1 else ())
+
+
+def validate_a_stream(strategy):
+    return make_trainer(strategy).validate(Counts([5]), DataLoader(Stream(), 2), verbose=False)[0]
+
+
+def test_a_stream_that_is_empty_on_rank_zero(run):
+    for row in run(validate_a_stream, "stoke_fsdp"):
+        assert (row["metric"], row["plain"], row["count"]) == (2, 2, 5)
+
+
+class Gathers(Counts):
+    def validation_step(self, batch):
+        self.values.update(self.all_gather(batch).flatten() if rank() == 0 else self.all_gather(batch)[:0, 0])
+
+
+def gather_in_the_step(strategy, rows):
+    with pytest.raises(RuntimeError, match=r"(?s)come apart.*`all_gather`.*pad_evaluation=True"):
+        make_trainer(strategy, use_distributed_sampler=True).validate(Gathers([5], rows))
+    module = Gathers([5], rows)
+    make_trainer(strategy, settings={"pad_evaluation": True}, use_distributed_sampler=True).validate(module)
+    return module.all_values
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_step_that_needs_equal_batches_is_told_to_pad(run, rows):
+    assert run(gather_in_the_step, "stoke_ddp", rows)[0] == [0, 0, 1, 2, 3, 4]
+
+
+def written_indices(strategy):
+    class Writer(L.pytorch.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
+            self.written = predictions, batch_indices[0]
+
+    make_trainer(strategy, use_distributed_sampler=True, callbacks=[writer := Writer("epoch")]).predict(Counts([5]))
+    assert [index for batch in writer.written[1] for index in batch] == list(range(rank(), 5, world_size()))
+    return writer.written
+
+
+def test_a_prediction_writer_gets_the_indices(run):
+    for predictions, indices in run(written_indices, "stoke_ddp"):
+        assert predictions == indices
