@@ -1,4 +1,4 @@
-"""`torch.compile`. The `aot_eager` backend traces forward and backward as the default one does, and needs no compiler."""
+"""`torch.compile`. The `aot_eager` backend traces forward and backward as the default does, with no C++ compiler."""
 
 import pytest
 import torch

@@ -16,6 +16,7 @@ from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.file import NotACheckpoint
 from stoke_lightning.checkpoint.folder_index import DATA_FOLDER, INDEX, OUTLINE
 from stoke_lightning.checkpoint.tree import put_at
+from stoke_lightning.core.staging import passing_buffer
 
 _INDEX_GLOBALS = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
@@ -65,6 +66,23 @@ def read_folder(filesystem: AbstractFileSystem, path: str, weights_only: bool) -
     return outline["checkpoint"]
 
 
+class _Window(io.RawIOBase):
+    """A stretch of a file, which torch reads straight into its tensor. A copy would leave holes in the heap."""
+
+    def __init__(self, file: Any, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, length, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._length)[whence] + offset, 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(buffer)[: max(self._length - self._position, 0)])
+        self._position += count
+        return count
+
+
 @dataclass
 class _Folder:
     filesystem: AbstractFileSystem
@@ -85,10 +103,13 @@ class _Folder:
 
     def load(self, item: MetadataIndex, weights_only: bool = True) -> Any:
         info = self.index.storage_data[item]
-        content = self.filesystem.cat_file(f"{self.path}/{info.relative_path}", info.offset, info.offset + info.length)
-        if not zipfile.is_zipfile(io.BytesIO(content)):
-            raise NotACheckpoint(f"{item.fqn} is damaged in {self.path}/{info.relative_path}")
-        return torch.load(io.BytesIO(content), "cpu", weights_only=weights_only)
+        name = f"{self.path}/{info.relative_path}"
+        with self.filesystem.open(name, "rb") as file:
+            content: Any = _Window(file, info.offset, info.length)
+            if not zipfile.is_zipfile(content):
+                raise NotACheckpoint(f"{item.fqn} is damaged in {name}")
+            content.seek(0)
+            return torch.load(content, "cpu", weights_only=weights_only)
 
 
 @dataclass
@@ -98,7 +119,7 @@ class _Stored:
 
     def __call__(self, start: int, stop: int) -> Tensor:
         stored: Any = self.folder.index.state_dict_metadata[self.name]
-        values = torch.empty(stop - start, dtype=stored.properties.dtype, device="cpu")
+        values = passing_buffer(stop - start, stored.properties.dtype)
         for chunk in stored.chunks:
             first, end = flat_range(stored.size, chunk.offsets, chunk.sizes)
             if (low := max(first, start)) < (high := min(end, stop)):

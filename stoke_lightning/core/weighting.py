@@ -105,7 +105,7 @@ def _power_of_two(value: Tensor) -> Tensor:
 
 
 def _silence(loss: Tensor, counts: Tensor) -> None:
-    """Backward through `sum / count` turns even a zero gradient into NaN if the count is 0. Stop that at each scalar."""
+    """Backward through `sum / count` turns even a zero gradient into NaN if the count is 0, so zero each scalar's."""
 
     def hook(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         return tuple(None if grad is None else torch.where(counts.to(grad.device), grad, 0) for grad in grads)

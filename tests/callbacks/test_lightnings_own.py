@@ -140,7 +140,7 @@ class Tuned(Model):
 
 
 def tuned(strategy, precision, folder):
-    module, trainer = Tuned(), make_trainer(strategy, precision, default_root_dir=folder)
+    module, trainer = Tuned(Recipe(batches=7)), make_trainer(strategy, precision, default_root_dir=folder)
     finder = Tuner(trainer).lr_find(module, min_lr=1e-3, max_lr=0.2, num_training=14)
     after_search = snapshot(module.net)
     trainer.fit(module)
@@ -149,13 +149,13 @@ def tuned(strategy, precision, folder):
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_rate_finder_follows_the_whole_batch_and_leaves_no_trace(run, strategy, precision, tmp_path):
-    losses, rates, searched, states = zip(*run(tuned, strategy, precision, tmp_path), strict=True)
-    expected = tuned("auto", None, tmp_path)
+def test_the_rate_finder_follows_the_whole_batch_and_leaves_no_trace(run, strategy, precision, tmp_path_factory):
+    losses, rates, searched, states = zip(*run(tuned, strategy, precision, tmp_path_factory.mktemp("f")), strict=True)
+    expected = stock(tuned, None, tmp_path_factory.getbasetemp())
     assert losses[0] == pytest.approx(expected[0], rel=1e-2 if precision else 1e-5)
     assert set(rates) == {expected[1]} != {Tuned.lr}
     torch.testing.assert_close(searched[0], snapshot(Net()), rtol=0, atol=0)
-    assert_matches(train(Recipe(options={"lr": rates[0]})), states, precision)
+    assert_matches(train(Recipe(options={"lr": rates[0]}, batches=7)), states, precision)
 
 
 def scaled(strategy, precision, folder):

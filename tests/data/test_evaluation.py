@@ -52,7 +52,7 @@ class Counts(L.LightningModule):
         return DataLoader(torch.ones(4), 1)
 
     def val_dataloader(self):
-        return [DataLoader(torch.arange(size) + 10.0 * number, self.rows) for number, size in enumerate(self.sizes)]
+        return [DataLoader(torch.arange(size) + 10.0 * i, batch_size=self.rows) for i, size in enumerate(self.sizes)]
 
     test_dataloader = predict_dataloader = val_dataloader
 

@@ -41,7 +41,7 @@ class Faulty(Model):
         if kind in ("SIGKILL", "SIGTERM"):
             os.kill(os.getpid(), getattr(signal, kind))
         if kind == "stuck":
-            time.sleep(200)
+            time.sleep(60)
         return None if kind in ("none", "no forward") else super().training_step(batch)
 
 

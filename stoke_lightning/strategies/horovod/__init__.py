@@ -91,6 +91,7 @@ class StokeHorovodStrategy(DistributedStrategy):
             compression=self.compression,
             average=self.op == "Average",
             predivide=self.predivide,
+            timeout=self.group_settings.timeout,
             **self.window_settings(module),
         )
 

@@ -4,12 +4,15 @@ Horovod's `DistributedOptimizer` is not used: it reduces before Lightning's clos
 state, and ignores parameters that are unfrozen later.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import horovod.torch as hvd
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from stoke_lightning.core.ranks import Ranks
@@ -35,10 +38,12 @@ class HorovodEngine(HookedEngine):
         compression: bool,
         average: bool,
         predivide: float | None,
+        timeout: timedelta | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(ranks, **kwargs)
         self._session = session
+        self._timeout = (timeout or dist.default_pg_timeout).total_seconds()
         self._compression, self._average = compression, average
         # Adding fp16 gradients up first could overflow.
         self._predivide = (predivide or ranks.size) if average else 1
@@ -93,7 +98,13 @@ class HorovodEngine(HookedEngine):
 
     def receive(self, params: Sequence[Tensor]) -> None:
         in_flight, self._in_flight = self._in_flight, {}
+        # Horovod's own check does not end a stall on tensors that it has reduced before.
+        deadline = time.monotonic() + self._timeout
         for handle, grad in in_flight.values():
+            while not hvd.poll(handle):
+                if time.monotonic() > deadline:
+                    raise dist.DistError(f"Horovod waited {self._timeout:g} s for the gradients of other ranks.")
+                time.sleep(0)
             if (result := hvd.synchronize(handle)) is not grad:
                 grad.copy_(result)
             if self._average and self._predivide != self.ranks.size:
