@@ -8,7 +8,9 @@ from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, net_state
 from tests.checkpoint.test_safe_saves import PLUGINS
+from tests.core import test_loss_weight as weights
 from tests.core.test_step import Unfreezes, unfreeze
+from tests.data.test_evaluation import Counts
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, world_size
 from tests.support.training import CLASSES, DISTRIBUTED, FSDP, STRATEGIES, ZERO, Model, assert_matches, make_trainer
@@ -33,8 +35,8 @@ def nccl():
     group.close()
 
 
-def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=None):
-    model = Model(recipe)
+def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=None, model=Model):
+    model = model(recipe)
     trainer = make_trainer(strategy, precision, recipe, settings, accelerator=OneCard(), callbacks=list(callbacks))
     assert isinstance(trainer.strategy, CLASSES[strategy]) and trainer.world_size == world_size()
     trainer.fit(model, ckpt_path=path)
@@ -106,6 +108,35 @@ def test_a_step_with_adamw_never_waits_for_the_device(nccl, strategy, precision)
     recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[])]
     states = nccl(fit_on_gpu, strategy, precision, recipe, [*callbacks, ForbidsSyncs()])
     assert_matches(train(recipe), states, precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", SHARE_A_CARD)
+def test_loss_weights_on_the_device(ranks, strategy, precision):
+    states = ranks(2)(fit_on_gpu, strategy, precision, weights.RECIPE, [SyncedLoss()], model=weights.Tokens)
+    assert_matches(weights.plain(weights.RECIPE), states, precision)
+
+
+class WeighsOnTheDevice(Model):
+    def training_step(self, batch):
+        return {"loss": super().training_step(batch), "loss_weight": (batch[2] >= 0).sum()}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_weighted_step_never_waits_for_the_device(nccl, strategy):
+    recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), ForbidsSyncs()]
+    assert_matches(train(recipe), nccl(fit_on_gpu, strategy, None, recipe, callbacks, model=WeighsOnTheDevice))
+
+
+def validate_on_gpu(strategy):
+    trainer = make_trainer(strategy, accelerator=OneCard(), use_distributed_sampler=True)
+    return trainer.validate(Counts([5]), verbose=False)[0]
+
+
+@pytest.mark.parametrize("strategy", SHARE_A_CARD)
+def test_each_sample_counts_once(ranks, strategy):
+    for row in ranks(2)(validate_on_gpu, strategy):
+        assert (row["count"], row["metric"], row["plain"]) == pytest.approx((5, 2, 2))
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])

@@ -17,10 +17,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 class _ReturningLauncher(_MultiProcessingLauncher):
     """Brings the attributes that a callback lists in `worker_results` from rank 0 back to the parent process."""
 
-    def _wrapping_function(self, index: int, trainer: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+    def _wrapping_function(self, process_idx: int, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning calls `on_exception` in the parent alone, and that waits for ever for ranks that exit with 0."""
         try:
-            super()._wrapping_function(index, trainer, function, *args, **kwargs)
+            super()._wrapping_function(process_idx, trainer, *args, **kwargs)
         except BaseException as error:
             _interrupt(trainer, error)
             if isinstance(error, SIGTERMException):

@@ -27,7 +27,8 @@ def skipped_batch_error(what: str) -> RuntimeError:
 
 class Lockstep:
     def __init__(self, trainer: Trainer, roll: RollCall, stops: Stops, allow_skips: bool, until: ExitStack) -> None:
-        self._trainer, self._roll, self._stops, self._allow_skips = trainer, roll, stops, allow_skips
+        self._trainer: Any = trainer
+        self._roll, self._stops, self._allow_skips = roll, stops, allow_skips
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._progress = self._epoch.batch_progress
         # Whether forward, backward or the optimizer's step is running.

@@ -168,6 +168,18 @@ def test_routines_match_the_plain_loop(run, strategy, precision, routine):
     assert_matches(PlainLoop().train(routine), run(fit_manually, strategy, precision, routine), precision)
 
 
+def stop_and_resume(strategy, path):
+    (trainer := make_trainer(strategy, max_steps=6)).fit(Manual(alternate), my_batches(BATCHES))
+    trainer.save_checkpoint(path)
+    make_trainer(strategy, max_epochs=1).fit(resumed := Manual(alternate), my_batches(BATCHES), ckpt_path=path)
+    return snapshot(resumed.gan)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_optimizers_resume_in_mid_epoch(run, strategy, tmp_path):
+    assert_matches(PlainLoop().train(alternate), run(stop_and_resume, strategy, tmp_path / "a.ckpt"))
+
+
 @pytest.mark.parametrize("routine", ROUTINES)
 def test_routines_with_reduce_buckets(run, routine):
     states = run(fit_manually, "stoke_oss_sddp", None, routine, {"reduce_buffer_size": 60})

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import StatusReport, WeightEMA
-from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
     DISTRIBUTED,
@@ -252,6 +252,24 @@ class UsesAdafactor(Model):
         return torch.optim.Adafactor(self.parameters())
 
 
+class UsesMuon(Model):
+    def configure_optimizers(self):
+        return torch.optim.Muon([param for param in self.parameters() if param.dim() == 2], lr=0.02)
+
+
+@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in PIECES])
+def test_muon_gets_whole_tensors(run, strategy):
+    """It orthogonalises in bf16, so it is held to that precision."""
+    optimizer = (module := UsesMuon()).configure_optimizers()
+    start = snapshot(module.net)
+    for batch in global_batches(3):
+        optimizer.zero_grad()
+        loss_of(module.net, batch).backward()
+        optimizer.step()
+    states = run(fit, strategy, None, Recipe(batches=3, epochs=1), model=UsesMuon)
+    assert_matches(Reference(start, snapshot(module.net), {}, [], [], [], []), states, "stoke_bf16")
+
+
 class StrayParameter(Model):
     def configure_optimizers(self):
         return torch.optim.SGD([*self.parameters(), nn.Parameter(torch.zeros(5))], lr=0.1)
@@ -270,6 +288,7 @@ def refused(strategy, precision, model, message):
     [
         *((strategy, None, UsesLBFGS, "LBFGS needs all parameters.*stoke_ddp") for strategy in SHARDED),
         *((strategy, "stoke_apex_o2", UsesAdafactor, "Adafactor needs whole.*stoke_oss_sddp") for strategy in PIECES),
+        *((strategy, None, UsesMuon, "Muon needs whole.*stoke_oss_sddp") for strategy in PIECES),
         ("stoke_single", "stoke_amp", UsesLBFGS, "LBFGS evaluates the loss.*stoke_bf16"),
         *((strategy, None, StrayParameter, r"shape \(5,\).*Register it") for strategy in DISTRIBUTED),
     ],

@@ -13,6 +13,7 @@ import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.support import warm
@@ -27,13 +28,14 @@ class Faulty(Model):
     def __init__(self, fault, folder):
         super().__init__(Recipe(batchnorm=fault == "no forward"))
         self.fault, self.folder = fault, folder
+        self.spare = torch.nn.Parameter(torch.ones(3))
 
     def setup(self, stage):
         os.environ.update(TEST_RANK=str(self.global_rank))
 
     def training_step(self, batch):
         if self.global_step != 2 or self.global_rank != (not self.fault.endswith("0")):
-            return super().training_step(batch)
+            return super().training_step(batch) + self.spare.sum()
         (self.folder / "fault").touch()
         kind = self.fault.removesuffix(" 0")
         if kind == "raises":
@@ -42,7 +44,9 @@ class Faulty(Model):
             os.kill(os.getpid(), getattr(signal, kind))
         if kind == "stuck":
             time.sleep(60)
-        return None if kind in ("none", "no forward") else super().training_step(batch)
+        if kind in ("none", "no forward"):
+            return None
+        return super().training_step(batch) + (0 if kind == "unused" else self.spare.sum())
 
 
 def train(fault, strategy, folder, **settings):
