@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
 from stoke_lightning.callbacks import WeightEMA
 from stoke_lightning.core.names import with_plain_keys
@@ -69,3 +70,15 @@ def test_load_from_checkpoint_fills_a_compiled_part_and_a_stock_file_loses_its_p
         make_trainer("stoke_single").validate(plain := Model(), ckpt_path=path, verbose=False)
         assert_identical(source.net.hidden._orig_mod[0].weight, plain.net.hidden[0].weight)
     assert "load_state_dict" not in vars(Part)
+
+
+def test_lightnings_average_of_a_compiled_part_resumes(tmp_path):
+    def fit(epochs, path=None):
+        callbacks = [WeightAveraging(), ModelCheckpoint(tmp_path, str(epochs))]
+        trainer = make_trainer("stoke_single", max_epochs=epochs, callbacks=callbacks, enable_checkpointing=True)
+        trainer.fit(module := Part(), ckpt_path=path)
+        return snapshot(module)
+
+    fit(1)
+    assert list(torch.load(tmp_path / "1.ckpt")["state_dict"]) == list(Model().state_dict())
+    assert_identical(fit(2, tmp_path / "1.ckpt"), fit(2))

@@ -5,11 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
 
 from stoke_lightning._lightning import overriding, wrap
 from stoke_lightning._lightning.stops import Stops
-from stoke_lightning.core.roll_call import RollCall
+from stoke_lightning.core.roll_call import LAST_TURN, Favour, RollCall
 
+# A roll call for each batch would make every rank wait for the slowest.
+_BATCHES_BETWEEN_CHECKS = 8
 PADDING_ADVICE = (
     " Evaluation counts each sample once, so ranks may differ in their numbers of batches and rows. To repeat samples "
     "until they are equal, pass pad_evaluation=True to the strategy's class."
@@ -38,19 +42,25 @@ class _UnevenLoop:
         return original()
 
     def _build_loaders(self, original: Callable[[], None]) -> None:
-        """A rank without batches must not skip the loop."""
-        name = "max_batches" if self._predicts else "_max_batches"
-        before = getattr(self._loop, name)
-        with overriding(self._trainer.lightning_module, allow_zero_length_dataloader_with_multiple_devices=True):
+        """All ranks take the numbers of the longest, so that one without batches does not skip the loop."""
+        loop, trainer = self._loop, self._trainer
+        name, stage = ("max_batches", RunningStage.PREDICTING) if self._predicts else ("_max_batches", loop._stage)
+        before, setting = getattr(loop, name), f"limit_{stage.dataloader_prefix}_batches"
+        limit = getattr(trainer, setting)
+        with (
+            overriding(trainer.lightning_module, allow_zero_length_dataloader_with_multiple_devices=True),
+            overriding(trainer, **{setting: limit and 1.0}),
+        ):
             original()
-        if (counts := getattr(self._loop, name)) is not before:
+        if (lengths := getattr(loop, name)) is not before:
             self._roll.meet("the making of the evaluation loaders")
-            setattr(self._loop, name, [max(column) for column in zip(*self._roll.gather(counts), strict=True)])
+            longest = map(max, zip(*self._roll.gather(lengths), strict=True))
+            setattr(loop, name, [_parse_num_batches(stage, length, limit) for length in longest])
 
     def _step(self, original: Callable[..., None], batch: Any, index: int, loader: int, iterator: Any) -> None:
-        if self._stops.signalled:
-            raise StopIteration
         self._close_up_to(loader)
+        if index and index % _BATCHES_BETWEEN_CHECKS == 0:
+            self._roll.ask(Favour.SIGNALS, LAST_TURN)
         original(batch, index, loader, iterator)
 
     def _end(self, original: Callable[[], Any]) -> Any:

@@ -1,7 +1,7 @@
 """Lightning's training loaders, read through cursors."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -47,7 +47,9 @@ class Feed:
     def opening(self, epoch: int) -> Iterator[None]:
         """An iterator that Lightning opens within it keeps the cursors. Users go on seeing their own loaders."""
         iterator, before = self._combined._iterator, {} if self._waiting else self._with_random(is_open=False)
-        with overriding(self._combined, _flattened=self._cursors):
+        with overriding(self._combined, _flattened=self._cursors), ExitStack() as stack:
+            for cursor in self._cursors:
+                stack.enter_context(overriding(cursor, opens_epoch=True))
             yield
         if self._combined._iterator is not iterator:
             self._epoch, self._behind = epoch, before

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from stoke_lightning._lightning import overriding
 
 
 class _ReturningLauncher(_MultiProcessingLauncher):
@@ -26,6 +29,16 @@ class _ReturningLauncher(_MultiProcessingLauncher):
             if isinstance(error, SIGTERMException):
                 sys.exit(128 + signal.SIGTERM)
             raise
+
+    # The weights go to the parent as a bare state dict, which is no checkpoint.
+
+    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+        with overriding(self._strategy, _checkpoint_io=TorchCheckpointIO()):
+            return super()._collect_rank_zero_results(trainer, results)
+
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+        with overriding(self._strategy, _checkpoint_io=TorchCheckpointIO()):
+            super()._recover_results_in_main_process(worker_output, trainer)
 
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         results = {}

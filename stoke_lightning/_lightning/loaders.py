@@ -12,17 +12,27 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from stoke_lightning._lightning import overriding, wrap
+from stoke_lightning._lightning import overriding, overriding_class, wrap
 from stoke_lightning.data.order import sampler_of
-from stoke_lightning.data.samplers import Remainder, share_of
-
-# Samplers add the epoch to their seed, and two loaders of one length must not be shuffled alike.
-_SEEDS_APART = 1_000_003
+from stoke_lightning.data.samplers import LOADERS_APART, Remainder, share_of
 
 
 def default_seed() -> int:
     """That of `seed_everything` comes first, since Lightning returns to it on several ranks and not on one."""
     return int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+
+
+def keep_the_run_from_workers(trainer: Trainer, until: ExitStack) -> None:
+    """A spawned worker gets a pickle of the data module if that has the collate function, and a run has no pickle."""
+    if (module := getattr(trainer, "datamodule", None)) is None:
+        return
+    original = getattr(type(module), "__getstate__", vars)
+
+    def without_trainer(self: Any) -> Any:
+        state = original(self)
+        return state | {"trainer": None} if isinstance(state, dict) and "trainer" in state else state
+
+    until.enter_context(overriding_class(type(module), __getstate__=without_trainer))
 
 
 class Loaders:
@@ -74,7 +84,7 @@ class Loaders:
         if isinstance(generator, torch.Generator):
             seed = generator.initial_seed()
         self._count += 1
-        return (self._trainer.strategy.broadcast(seed) + (self._count - 1) * _SEEDS_APART) % 2**62
+        return (self._trainer.strategy.broadcast(seed) + (self._count - 1) * LOADERS_APART) % 2**62
 
     def _rest(self, loader: Any, mode: RunningStage) -> Remainder:
         if mode != RunningStage.TRAINING and not self._pad_evaluation:

@@ -14,6 +14,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning._lightning import overriding, wrap
+from stoke_lightning._lightning.empty_batches import EmptyBatches
 from stoke_lightning._lightning.stops import Stops
 from stoke_lightning.core.roll_call import RollCall
 
@@ -26,14 +27,17 @@ def skipped_batch_error(what: str) -> RuntimeError:
 
 
 class Lockstep:
-    def __init__(self, trainer: Trainer, roll: RollCall, stops: Stops, allow_skips: bool, until: ExitStack) -> None:
+    def __init__(
+        self, trainer: Trainer, roll: RollCall, stops: Stops, empty: EmptyBatches, allow_skips: bool, until: ExitStack
+    ) -> None:
+        self._empty = empty
         self._trainer: Any = trainer
         self._roll, self._stops, self._allow_skips = roll, stops, allow_skips
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._progress = self._epoch.batch_progress
         # Whether forward, backward or the optimizer's step is running.
         self.in_step = False
-        self._met = self._validation_due = self._warned = False
+        self._met = self._validation_due = self._cut_short = self._warned = False
         self._counters: dict[str, Any] = {}
         wrap(
             until,
@@ -82,14 +86,30 @@ class Lockstep:
 
     def _batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         self._counters = {name: copy(getattr(self._progress, name)) for name in ("total", "current", "is_last_batch")}
-        self._met = False
+        self._met = self._cut_short = False
         try:
             original(fetcher)
         except StopIteration:
             if not self._met:
                 self._agree(exhausted=True)
-            raise
+            if not self._cut_short:
+                raise
+            self._close_epoch()
         self._stops.settle("batch")
+
+    def _close_epoch(self) -> None:
+        """A rank ran out before its stated length, so the batch before this one was the last and did not know it."""
+        progress = self._progress
+        window_is_open = self._epoch._should_accumulate() and self._trainer.lightning_module.automatic_optimization
+        progress.is_last_batch = True
+        if window_is_open:
+            progress.increment_ready()
+            progress.increment_started()
+            self._empty.is_empty = True
+            progress.increment_processed()
+            progress.increment_completed()
+            self._epoch.update_lr_schedulers("step", update_plateau_schedulers=False)
+        self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     def _step(self, original: Callable[..., Any], *args: Any) -> Any:
         if not self._agree():
@@ -102,28 +122,30 @@ class Lockstep:
 
     def _after_step(self, original: Callable[[], None]) -> None:
         if not self._met:  # the loader gave None, or `on_train_batch_start` returned -1
-            missing = self._epoch._results.batch is None
-            self._agree(missing=missing, ended=not missing)
+            self._agree(missing=self._empty.is_empty, ended=not self._empty.is_empty)
         original()
 
     def _agree(self, *, exhausted: bool = False, missing: bool = False, ended: bool = False) -> bool:
         """Whether the step is run."""
         self._met, progress, trainer = True, self._progress, self._trainer
-        last, interval = progress.is_last_batch or exhausted, trainer._val_check_time_interval
+        last, interval = progress.is_last_batch, trainer._val_check_time_interval
         due = interval is not None and time.monotonic() - trainer._last_val_time >= interval
-        flags = exhausted, missing, not missing, ended, last, not last, due
+        flags = exhausted, not exhausted, missing, not missing, ended, last, not last, due
         try:
             agreed = self._stops.agree("a training batch", *flags)
         except SIGTERMException:
             vars(progress).update(self._counters)
             raise
-        any_exhausted, any_missing, any_present, any_ended, any_last, any_more, self._validation_due = agreed
-        if any_last and any_more and not any_ended:
+        any_exhausted, any_left, any_missing, any_present, any_ended, any_last, any_more, self._validation_due = agreed
+        if ((any_exhausted and any_left) or (any_last and any_more)) and not any_ended:
             self._warn_uneven()
         if any_exhausted:
             vars(progress).update(self._counters)
+            self._cut_short = any_left and progress.current.ready > 0
+            if exhausted:
+                return False
             raise StopIteration
-        progress.is_last_batch = any_last
+        progress.is_last_batch, self._empty.is_empty = any_last, any_missing and not any_ended
         if any_ended and not ended:  # as Lightning does on the ranks that returned -1
             progress.increment_processed()
             for unit in ("step", "epoch"):
@@ -134,6 +156,9 @@ class Lockstep:
         return not any_missing
 
     def _is_validation_due(self, original: Callable[[Any], bool], fetcher: Any) -> bool:
+        if self._cut_short:  # as at the end of a stream of unknown length
+            with overriding(self._trainer, val_check_batch=math.inf):
+                return original(fetcher)
         if self._trainer._val_check_time_interval is None:
             return original(fetcher)
         with overriding(self._trainer, _val_check_time_interval=-math.inf if self._validation_due else math.inf):

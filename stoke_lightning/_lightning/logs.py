@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from torch import Tensor
 from torchmetrics import Metric
@@ -50,10 +51,15 @@ class Logs:
 
         roll.helpers.update({Favour.STEP_LOGS: self._exchange_steps, Favour.EPOCH_LOGS: self._exchange_epochs})
         for number, loop in enumerate(loops):
-            wrap(until, loop._results, update_metrics=partial(self._log, number))
+            wrap(until, loop._results, update_metrics=partial(self._log, number), metrics=self._read)
             wrap(until, loop.batch_progress, increment_processed=self._after_step)
         hooks = {"on_batch_start": self._start_batch, "epoch_end_reached": self._close, "on_epoch_end": self._close}
         wrap(until, trainer._logger_connector, **hooks)
+        for callback in vars(trainer)["callbacks"]:
+            if isinstance(callback, (Checkpoint, EarlyStopping)):
+                wrap(until, callback, on_train_epoch_end=self._before_monitor)
+            if isinstance(callback, ModelCheckpoint) and callback.monitor and callback._every_n_train_steps:
+                wrap(until, callback, on_train_batch_end=partial(self._before_step_monitor, callback))
 
     # When values are exchanged
 
@@ -75,8 +81,11 @@ class Logs:
         if meta.on_epoch and (from_batches or sync.should or not result.is_tensor):
             self._epochs.add(key)
             self._new_epochs.add(key)
-            if not from_batches:
-                self._roll.ask(Favour.EPOCH_LOGS, variant=self._due_epochs())
+
+    def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
+        if not on_step and not self._trainer.interrupted and (keys := self._due_epochs()):
+            self._roll.ask(Favour.EPOCH_LOGS, variant=keys)
+        return original(on_step)
 
     def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
         self._batch, self._in_step = self._batch + 1, True
@@ -92,9 +101,23 @@ class Logs:
         kinds = [(key, self._steps[key][1].dtype) for key in sorted(self._new_steps)]
         self._roll.ask(Favour.STEP_LOGS, self._batch, kinds)
 
-    def _close(self, original: Callable[[], None]) -> None:
+    def _settle_epoch(self) -> None:
         if self._roll.meet("the end of an epoch's logs", bool(self._due_epochs()))[0]:
             self._exchange_epochs(Request(0, mine=True, unanimous=False))
+
+    # A rank that has logged less than the others must not decide on the values that it has so far.
+
+    def _before_monitor(self, original: Callable[..., None], *args: Any) -> None:
+        self._settle_epoch()
+        original(*args)
+
+    def _before_step_monitor(self, callback: ModelCheckpoint, original: Callable[..., None], *args: Any) -> None:
+        if self._trainer.global_step % callback._every_n_train_steps == 0:
+            self._roll.meet("ModelCheckpoint's look at a step")
+        original(*args)
+
+    def _close(self, original: Callable[[], None]) -> None:
+        self._settle_epoch()
         self._batch, self._in_step, self._steps, self._new_steps = 0, False, {}, set()
         original()
 

@@ -19,18 +19,17 @@ class Stops:
 
     def __init__(self, trainer: Trainer, roll: RollCall, until: ExitStack) -> None:
         self._trainer, self._roll, self._connector = trainer, roll, trainer._signal_connector
-        self.signalled = False
+        self._signalled = False
         self._requeue = self._stop_wanted = self._stop_agreed = False
         self._save_and_requeue = self._connector._slurm_sigusr_handler_fn
         handlers = {"_sigterm_notifier_fn": self._on_sigterm, "_slurm_sigusr_handler_fn": self._on_requeue}
+        roll.helpers[Favour.SIGNALS] = lambda _: self._stop_if(roll.meet("a check for signals", self._signalled)[0])
         until.enter_context(overriding(self._connector, **handlers))
         until.enter_context(overriding(trainer.fit_loop.epoch_loop, _broadcast_sigterm_tensor=lambda: None))
 
     def _on_sigterm(self, number: int, _: FrameType | None) -> None:
         _log.info(f"Rank {self._roll.rank} got SIGTERM. All ranks will stop together.")
-        if not self.signalled and (launcher := self._trainer.strategy.launcher) is not None:
-            launcher.kill(number)  # the ranks that this one started need not finish an evaluation either
-        self.signalled = True
+        self._signalled = True
 
     def _on_requeue(self, number: int, _: FrameType | None) -> None:
         self._requeue = True
@@ -38,7 +37,7 @@ class Stops:
     def agree(self, call: str, *flags: bool, advice: str = "") -> list[bool]:
         """A roll call that returns which flags some rank set. After a SIGTERM it raises on all ranks."""
         trainer = self._trainer
-        own = self.signalled, self._requeue, trainer.should_stop or self._stop_wanted
+        own = self._signalled, self._requeue, trainer.should_stop or self._stop_wanted
         signalled, requeue, stop, *agreed = map(bool, self._roll.meet(call, *own, *flags, advice=advice))
         trainer.should_stop = self._stop_agreed = stop
         self._stop_wanted = False
@@ -46,10 +45,13 @@ class Stops:
             self._requeue = False
             cluster = trainer._accelerator_connector.cluster_environment
             self._save_and_requeue(getattr(cluster, "requeue_signal", signal.SIGUSR1), None)  # type: ignore[arg-type]
+        self._stop_if(signalled)
+        return agreed
+
+    def _stop_if(self, signalled: int) -> None:
         if signalled:
             self._connector.received_sigterm = True
             raise SIGTERMException
-        return agreed
 
     def settle(self, place: str) -> None:
         """Before the loops read `should_stop`. It costs nothing until that is set.

@@ -93,6 +93,9 @@ class WeightEMA(SavesToSection):
             self._module = pl_module
         self._start(trainer)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step = trainer.global_step
 
@@ -100,7 +103,8 @@ class WeightEMA(SavesToSection):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step == self._step or trainer.global_step < self.start_step:
+        before, self._step = self._step, trainer.global_step  # a batch that is None has no start hook
+        if trainer.global_step == before or trainer.global_step < self.start_step:
             return
         view = self._start(trainer).view
         for shard in view:

@@ -24,8 +24,9 @@ class Favour(IntEnum):
 
     STEP_LOGS = 0
     EPOCH_LOGS = 1
-    EVALUATION_STEP = 2
-    STOP = 3
+    SIGNALS = 2
+    EVALUATION_STEP = 3
+    STOP = 4
 
 
 class Request(NamedTuple):

@@ -99,16 +99,17 @@ class OptimizerStep:
             norms.multiply(gradients(shards), 1 / factor)
         self._make_raw(self._prepared_shards)
         self._prepared.clear()
-        if scaler is None:
-            self.engine.backward(lambda: run(loss))
-        elif not scaler.per_loss:
-            self.engine.backward(lambda: run(loss * scaler.scale))
-        else:
-            earlier = gradients(self.view)
-            was_finite = 1 - scaler.check(earlier)
-            norms.multiply(earlier, scaler.switch(loss_index))
-            self.engine.backward(lambda: run(loss * scaler.scale))
-            scaler.blame(was_finite * scaler.check(gradients(self.view)))
+        with self.weighting.muting(shard.param for shard in self.view):
+            if scaler is None:
+                self.engine.backward(lambda: run(loss))
+            elif not scaler.per_loss:
+                self.engine.backward(lambda: run(loss * scaler.scale))
+            else:
+                earlier = gradients(self.view)
+                was_finite = 1 - scaler.check(earlier)
+                norms.multiply(earlier, scaler.switch(loss_index))
+                self.engine.backward(lambda: run(loss * scaler.scale))
+                scaler.blame(was_finite * scaler.check(gradients(self.view)))
 
     def step(
         self, optimizer: Optimizer, closure: Callable[[], Any], before_update: Callable[[], None], **kwargs: Any

@@ -6,6 +6,9 @@ gradients in range and rounds nothing.
 """
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -45,6 +48,8 @@ class Weighting:
         self._own: Tensor | None = None
         self._totals: Tensor | None = None
         self._in_use: bool | None = None
+        # Whether the latest batch counts. None if the host knows that it does.
+        self._counts: Tensor | None = None
 
     @property
     def active(self) -> bool:
@@ -68,9 +73,20 @@ class Weighting:
             self.unit = _power_of_two(self._ranks.all_reduce(weight * window, "max"))
         row = weighted_row(loss.detach().to(weight), weight)
         self._own, self._totals = row if self._own is None else self._own + row, None
-        if not weight.is_cpu or weight == 0:
-            _silence(loss, weight > 0)
+        on_device = isinstance(given, Tensor) and not given.is_cpu
+        if on_device or given == 0:
+            self._counts = weight > 0
+            _mute_scalars(loss, self._counts)
         return loss.to(weight.dtype) * (weight / self.unit)
+
+    @contextmanager
+    def muting(self, params: Iterable[Tensor]) -> Iterator[None]:
+        """Around backward, which turns even a zero gradient into NaN where it meets a division by a count of 0."""
+        counts, self._counts = self._counts, None
+        with ExitStack() as hooks:
+            for param in () if counts is None else (param for param in params if param.requires_grad):
+                hooks.enter_context(param.register_hook(partial(_muted, counts)))
+            yield
 
     def _all(self) -> Tensor:
         assert self._own is not None
@@ -104,12 +120,16 @@ def _power_of_two(value: Tensor) -> Tensor:
     return torch.where(value > 0, value.log2().ceil().exp2(), 1).float()
 
 
-def _silence(loss: Tensor, counts: Tensor) -> None:
-    """Backward through `sum / count` turns even a zero gradient into NaN if the count is 0, so zero each scalar's."""
+def _muted(counts: Any, grad: Any) -> Any:
+    if grad is None:
+        return None
+    if grad.is_sparse:
+        return torch.sparse_coo_tensor(grad._indices(), _muted(counts, grad._values()), grad.shape)
+    return torch.where(counts.to(grad.device), grad, 0)
 
-    def hook(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-        return tuple(None if grad is None else torch.where(counts.to(grad.device), grad, 0) for grad in grads)
 
+def _mute_scalars(loss: Tensor, counts: Tensor) -> None:
+    """Stop the NaN of `sum / count` where it starts, or synchronised BatchNorm would pass it on to other ranks."""
     nodes: list[Any] = [loss.grad_fn]
     seen = set()
     while nodes:
@@ -118,5 +138,5 @@ def _silence(loss: Tensor, counts: Tensor) -> None:
             continue
         seen.add(node)
         if all(math.prod(result.shape) == 1 for result in node._input_metadata):
-            node.register_prehook(hook)
+            node.register_prehook(lambda grads: tuple(_muted(counts, grad) for grad in grads))
             nodes += [earlier for earlier, _ in node.next_functions]

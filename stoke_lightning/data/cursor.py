@@ -17,6 +17,7 @@ from stoke_lightning.checkpoint.random_state import (
     set_generator_state,
 )
 from stoke_lightning.data.order import batch_size_of
+from stoke_lightning.data.samplers import Redrawn
 
 State = Mapping[str, Any]
 
@@ -37,6 +38,9 @@ class Cursor:
         self._resume: State | None = None
         # While it is set, a pass is empty and leaves the loader alone.
         self.waiting = False
+        # Set while an epoch is opened. Any other pass is that of a short loader beside a longer one.
+        self.opens_epoch = False
+        self._pass = 0
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -45,6 +49,10 @@ class Cursor:
         if self.waiting:
             return iter(())
         saved, self._resume = self._resume, None
+        self._pass = saved.get("pass", 0) if saved is not None else 0 if self.opens_epoch else self._pass + 1
+        for owner in (self.loader, getattr(self.loader, "batch_sampler", None)):
+            if isinstance(sampler := getattr(owner, "sampler", None), Redrawn):
+                sampler.set_pass(self._pass)
         if saved is None:
             self.count, self._start, self._first = 0, self._random_state(), None
             self._iterator = self._open()
@@ -77,7 +85,7 @@ class Cursor:
         """Taken often, so it shares what does not change."""
         generators = [generator_state(generator) for generator in self._generators]
         state = {"count": self.count, "start": self._start, "first": self._first, "generators": generators}
-        return state | {"layout": self.layout}
+        return state | {"layout": self.layout, "pass": self._pass}
 
     @property
     def layout(self) -> tuple[int, int | None]:

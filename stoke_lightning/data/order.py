@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from stoke_lightning.checkpoint.random_state import generator_state, set_generator_state
+from stoke_lightning.data.samplers import PlainShare
 
 
 def sampler_of(loader: DataLoader[Any]) -> Any:
@@ -23,7 +24,7 @@ def has_shared_order(loader: DataLoader[Any], world_size: int) -> bool:
     if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
         return False
     sampler = sampler_of(loader)
-    if type(sampler) is DistributedSampler:
+    if type(sampler) in (DistributedSampler, PlainShare):
         return sampler.num_replicas == world_size
     if type(sampler) is RandomSampler and (sampler.replacement or len(sampler) != len(sampler.data_source)):
         return False

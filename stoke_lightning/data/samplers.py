@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -14,65 +14,103 @@ from stoke_lightning.checkpoint.random_state import collect_random_state, restor
 # What to do with a last round that has too few samples for all ranks.
 Remainder = Literal["repeat", "drop", "keep"]
 
+# Samplers add the epoch to their seed, so the seeds of loaders and of passes lie far apart.
+LOADERS_APART, _PASSES_APART = 1_000_003, 1_000_000_007
+_CHUNK = 4096
+
 
 def share_of(sampler: Any, rank: int, ranks: int, seed: int, remainder: Remainder) -> DistributedSampler[Any]:
-    """torch's own sampler where it serves, since a resume at another world size knows its order."""
-    if remainder != "keep" and (type(sampler) is SequentialSampler or is_plain_shuffle(sampler)):
-        shuffle = is_plain_shuffle(sampler)
-        return DistributedSampler(sampler.data_source, ranks, rank, shuffle, seed, drop_last=remainder == "drop")
+    if remainder != "keep" and (type(sampler) is SequentialSampler or _is_plain_shuffle(sampler)):
+        return PlainShare(sampler.data_source, ranks, rank, _is_plain_shuffle(sampler), seed, remainder == "drop")
     return Share(sampler, rank, ranks, seed, remainder)
 
 
-def is_plain_shuffle(sampler: Any) -> bool:
+def _is_plain_shuffle(sampler: Any) -> bool:
     kind = type(sampler)
     known = kind is RandomSampler or (kind.__module__.startswith("torchdata.") and kind.__name__ == "RandomSampler")
     return known and not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
-class Share(DistributedSampler[Any]):
-    """This rank's turns at the order of another sampler, which every rank draws from the same seed."""
+class Redrawn(DistributedSampler[Any]):
+    """A loader that is cycled within an epoch gets another order for each pass."""
+
+    _pass = 0
+
+    def set_pass(self, number: int) -> None:
+        self.seed += (number - self._pass) * _PASSES_APART
+        self._pass = number
+
+
+class PlainShare(Redrawn):
+    """torch's order, which a resume at another world size knows, of a dataset that may grow between epochs."""
+
+    def __len__(self) -> int:
+        whole, short = divmod(len(self.dataset), self.num_replicas)  # type: ignore[arg-type]
+        return whole + (short > 0 and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.num_samples, self.total_size = len(self), len(self) * self.num_replicas
+        return super().__iter__()
+
+
+class Share(Redrawn):
+    """Turns at the order of another sampler, which every rank draws from one seed. It has that one's attributes."""
 
     def __init__(self, sampler: Any, rank: int, ranks: int, seed: int, remainder: Remainder) -> None:
-        super().__init__(sampler, ranks, rank, shuffle=False, seed=seed)
-        self.sampler, self._remainder = sampler, remainder
+        own = {"rank": rank, "num_replicas": ranks, "seed": seed, "epoch": 0, "_pass": 0, "_remainder": remainder}
+        vars(self).update(own, sampler=sampler)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("sampler", "state_dict", "load_state_dict"):
+        if name.startswith("__") or name in ("sampler", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value) if name in vars(self) else setattr(self.sampler, name, value)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
-    def _turns(self, count: int) -> range:
-        short = count % self.num_replicas
-        end = {"keep": count, "drop": count - short, "repeat": count + -short % self.num_replicas}[self._remainder]
-        return range(self.rank, end, self.num_replicas)
-
     def __len__(self) -> int:
-        return len(self._turns(len(self.sampler)))
+        whole, short = divmod(len(self.sampler), self.num_replicas)
+        return whole + {"keep": self.rank < short, "drop": False, "repeat": short > 0}[self._remainder]
 
     def __iter__(self) -> Iterator[Any]:
-        with _seeded(self.sampler, self.seed + self.epoch):
-            order = list(self.sampler)
-        yield from (order[turn % len(order)] for turn in self._turns(len(order)))
+        order, first = _drawn(self.sampler, self.seed + self.epoch), None
+        while turns := list(islice(order, self.num_replicas)):
+            first = first or turns
+            if self._remainder == "repeat":
+                turns = turns + list(islice(cycle(first), self.num_replicas - len(turns)))
+            if len(turns) == self.num_replicas or self._remainder == "keep":
+                yield from turns[self.rank : self.rank + 1]
 
 
-@contextmanager
-def _seeded(sampler: Any, seed: int) -> Iterator[None]:
-    """The global generators and the sampler's own are left as they were."""
-    own, before = getattr(sampler, "generator", None), collect_random_state()
+def _drawn(sampler: Any, seed: int) -> Iterator[Any]:
+    """The sampler's order, from random states of its own: the global ones and its generator's are left as they were."""
+    own = getattr(sampler, "generator", None)
     generators = [own] if isinstance(own, torch.Generator) else []
-    states = [generator.get_state() for generator in generators]
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    for generator in (torch.default_generator, *generators):
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        restore_random_state(before)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+
+    def exchange(new: Any) -> Any:
+        old = collect_random_state(), [generator.get_state() for generator in generators]
+        if new is None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            for generator in (torch.default_generator, *generators):
+                generator.manual_seed(seed)
+        else:
+            restore_random_state(new[0])
+            for generator, state in zip(generators, new[1], strict=True):
+                generator.set_state(state)
+        return old
+
+    inside, source, chunk = None, None, None
+    while chunk is None or len(chunk) == _CHUNK:
+        outside = exchange(inside)
+        try:
+            source = iter(sampler) if source is None else source
+            chunk = list(islice(source, _CHUNK))
+        finally:
+            inside = exchange(outside)
+        yield from chunk

@@ -20,7 +20,8 @@ from torch import Tensor
 
 from stoke_lightning import _lightning
 from stoke_lightning._lightning.callbacks import averages_weights, correct_callbacks
-from stoke_lightning._lightning.loaders import Loaders
+from stoke_lightning._lightning.empty_batches import EmptyBatches
+from stoke_lightning._lightning.loaders import Loaders, keep_the_run_from_workers
 from stoke_lightning._settings import flag, norm_order
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.meta import Blanks
@@ -68,7 +69,9 @@ class StokeStrategy(CheckpointingStrategy):
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
     pad_evaluation = False
+    # These two exist during a run.
     _loaders: Loaders
+    _empty_batches: EmptyBatches
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -130,9 +133,11 @@ class StokeStrategy(CheckpointingStrategy):
         for callback in vars(trainer)["callbacks"] if trainer.state.fn == TrainerFn.FITTING else ():
             if reason := self.refuses_callback(callback):
                 raise ValueError(f"{type(callback).__name__} cannot run under {self.strategy_name!r}: {reason}")
-        loaders = Loaders(trainer, self.pad_evaluation, self.until_teardown)
-        self.until_teardown.enter_context(_lightning.overriding(self, _loaders=loaders))
-        correct_callbacks(trainer, self.until_teardown)
+        until = self.until_teardown
+        loaders, empty = Loaders(trainer, self.pad_evaluation, until), EmptyBatches(trainer, until)
+        until.enter_context(_lightning.overriding(self, _loaders=loaders, _empty_batches=empty))
+        keep_the_run_from_workers(trainer, until)
+        correct_callbacks(trainer, until)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.lightning_module is not None

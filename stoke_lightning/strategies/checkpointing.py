@@ -34,6 +34,8 @@ def saving(trainer: Trainer) -> Iterator[None]:
     plugin = strategy.checkpoint_io if ours else given_checkpoint_io(strategy)
     with ExitStack() as stack:
         if isinstance(strategy, CheckpointingStrategy):
+            if trainer.state.status == TrainerStatus.RUNNING:
+                _ = trainer.callback_metrics  # which may need the other ranks, so not in the middle of the save
             strategy.meet("`save_checkpoint`")
             stack.enter_context(_lightning.overriding(strategy, _together=True))
             if isinstance(plugin, StokeCheckpointIO):
@@ -104,6 +106,8 @@ class CheckpointingStrategy(Strategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         section_to_write(checkpoint)  # a file of weights alone carries the format version too
+        if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
+            checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
         save = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
         if not self._together:
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -125,8 +129,11 @@ class CheckpointingStrategy(Strategy):
             if "state_dict" not in checkpoint:
                 raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
             assert self.lightning_module is not None
-            state = with_keys_of(self.lightning_module, checkpoint["state_dict"])
-            self.stoke_precision.run.load_module_state(self, {**checkpoint, "state_dict": state}, strict)
+            # In place, since `WeightAveraging` loads both of these itself.
+            edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
+            for key in edited.keys() & {"state_dict", "current_model_state"}:
+                edited[key] = with_keys_of(self.lightning_module, edited[key])
+            self.stoke_precision.run.load_module_state(self, edited, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with self._naming_the_file():

@@ -17,6 +17,7 @@ from stoke_lightning._lightning.evaluation import PADDING_ADVICE, allow_uneven_e
 from stoke_lightning._lightning.failures import hook_of, save_on_exception_only, start_watch
 from stoke_lightning._lightning.lockstep import Lockstep, skipped_batch_error
 from stoke_lightning._lightning.logs import Logs
+from stoke_lightning._lightning.metrics import guard_metrics
 from stoke_lightning._lightning.stops import Stops
 from stoke_lightning.core.roll_call import LAST_TURN, Favour, Request, RollCall
 from stoke_lightning.core.watch import Watch
@@ -57,9 +58,10 @@ class GuardedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         roll, until = RollCall(group), self.until_teardown
         run = roll.meet("the start of a run", secrets.randbits(62))[0]
         watch, stops = start_watch(trainer, run, self.on_one_machine, until), Stops(trainer, roll, until)
-        lockstep = Lockstep(trainer, roll, stops, self.allow_skipped_batches, until)
+        lockstep = Lockstep(trainer, roll, stops, self._empty_batches, self.allow_skipped_batches, until)
         until.enter_context(_lightning.overriding(self, _roll=roll, _watch=watch, _lockstep=lockstep))
         Logs(trainer, roll, ranks_of(self), until)
+        guard_metrics(roll, self.meet, until)
         allow_uneven_evaluation(trainer, roll, stops, until)
         roll.helpers[Favour.EVALUATION_STEP] = self._lend_weights
         save_on_exception_only(self._all_failed, trainer, until)

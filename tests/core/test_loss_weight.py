@@ -27,9 +27,9 @@ def masked_batches():
 
 
 def masked_mean(net, tokens, features, labels, mask):
-    """NaN if no token counts."""
+    """NaN if no token counts, and so is its gradient."""
     losses = nn.functional.cross_entropy(net(tokens, features).float(), labels, reduction="none")
-    return (losses * mask).sum() / mask.sum()
+    return (losses * mask / mask.sum()).sum()
 
 
 def plain(recipe):
@@ -113,6 +113,19 @@ def test_looking_at_the_gradients_within_a_window_changes_nothing(run, strategy,
 def test_without_weights_a_short_window_takes_a_small_step(run, strategy):
     recipe = Recipe(batches=5, accumulate=4)
     assert_matches(train(recipe), run(fit, strategy, None, recipe))
+
+
+class Normalised(Model):
+    """Rank 1 counts for nothing, and its loss is 0 / 0."""
+
+    def training_step(self, batch):
+        count = torch.tensor(1.0 - rank())
+        return {"loss": loss_of(self.net, batch) * count / count, "loss_weight": count}
+
+
+def test_a_batch_of_weight_zero_passes_no_nan_through_synchronised_batchnorm(run):
+    for state in run(fit, "stoke_ddp", None, Recipe(batchnorm=True), Normalised):
+        assert all(tensor.isfinite().all() for tensor in state.values())
 
 
 class Constant(Model):

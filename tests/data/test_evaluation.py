@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import CatMetric, MeanMetric
+from torchmetrics.classification import MulticlassAUROC
 
 from tests.support.ranks import rank, world_size
 from tests.support.training import CUT_WEIGHTS, STRATEGIES, make_trainer
@@ -97,6 +98,33 @@ def test_a_rank_without_batches_lends_its_pieces_of_the_weights(run, strategy):
 @pytest.mark.parametrize(("strategy", "size"), [("stoke_ddp", 5), ("stoke_ddp", 1), ("stoke_fsdp", 2)])
 def test_one_loader_on_three_ranks(ranks, strategy, size):
     check(ranks(3)(evaluate, strategy, (size,)), (size,))
+
+
+class Ranked(Counts):
+    """That metric keeps lists of tensors, of two types and shapes."""
+
+    def __init__(self):
+        super().__init__([1])
+        self.auroc = MulticlassAUROC(2)
+
+    def validation_step(self, batch):
+        self.auroc.update(torch.tensor([[0.9, 0.1], [0.4, 0.6], [0.3, 0.7]]), torch.tensor([0, 1, 0]))
+        self.log("auroc", self.auroc)
+
+    def on_validation_epoch_end(self):
+        pass
+
+
+def validate(strategy, model, *args, **arguments):
+    return make_trainer(strategy, use_distributed_sampler=True, **arguments).validate(model(*args), verbose=False)[0]
+
+
+def test_a_metric_of_lists_on_a_rank_without_samples(run):
+    assert run(validate, "stoke_ddp", Ranked) == [{"auroc": 0.5}] * 2
+
+
+def test_a_share_of_the_batches_is_that_of_the_longest_rank(run):
+    assert [row["count"] for row in run(validate, "stoke_ddp", Counts, [19], 1, limit_val_batches=0.1)] == [2, 2]
 
 
 class Stream(IterableDataset):

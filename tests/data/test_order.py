@@ -1,5 +1,7 @@
 """The global batches, at any world size."""
 
+import pickle
+
 import lightning as L
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from stoke_lightning.data.samplers import share_of
 from tests.support.ranks import rank, world_size
 from tests.support.training import DISTRIBUTED, make_trainer
 
@@ -40,6 +43,7 @@ LOADERS = {
     "batch sampler": lambda rows: DataLoader(DATA, batch_sampler=BatchSampler(RandomSampler(DATA), rows, False)),
     "torchdata": lambda rows: StatefulDataLoader(DATA, rows, shuffle=True),
     "two": lambda rows: [DataLoader(DATA, rows, shuffle=True), DataLoader(DATA, rows, shuffle=True)],
+    "cycled": lambda rows: [DataLoader(DATA, rows), DataLoader(DATA[:6], rows, shuffle=True)],
     "distributed already": lambda rows: DataLoader(DATA, rows, sampler=DistributedSampler(DATA, world_size(), rank())),
 }
 
@@ -87,6 +91,7 @@ def test_every_kind_of_sampler_gives_the_same_batches_on_one_two_and_three_ranks
             assert sorted(index for batch in first for index in batch) == DATA
     assert one["in order"][:4] == [DATA[start : start + 6] for start in range(0, 24, 6)]
     assert any(left != right for left, right in one["two"][0])
+    assert len({tuple(short for _, short in batch) for batch in one["cycled"]}) > 4
 
 
 def test_the_order_follows_the_seed_unless_the_loader_has_a_generator(ranks):
@@ -99,3 +104,53 @@ def test_the_order_follows_the_seed_unless_the_loader_has_a_generator(ranks):
 def test_the_order_is_the_same_under_every_strategy(ranks, strategy):
     names = ["in order", "shuffled"]
     assert global_batches(ranks(2), strategy, names) == global_batches(ranks(1), "stoke_single", names)
+
+
+class Changes(Records):
+    def on_train_epoch_end(self):
+        loader = self.trainer.train_dataloader
+        if isinstance(loader.dataset, list):
+            loader.dataset.append(9)
+        else:
+            loader.sampler.weights = torch.tensor([0.0, 1.0])
+
+
+def test_a_dataset_or_a_sampler_may_change_between_epochs():
+    arguments = {"strategy": "stoke_single", "use_distributed_sampler": True}
+    make_trainer(**arguments).fit(module := Changes(), DataLoader([0, 1], 4, shuffle=True))
+    assert [sorted(batch.tolist()) for batch in module.seen] == [[0, 1], [0, 1, 9]]
+    make_trainer(**arguments).fit(
+        module := Changes(), DataLoader(range(2), 3, sampler=WeightedRandomSampler([1, 0], 3))
+    )
+    assert [batch.tolist() for batch in module.seen] == [[0, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("remainder", ["keep", "drop", "repeat"])
+@pytest.mark.parametrize("count", [1, 5, 4096, 9001])
+def test_shares_of_a_long_order_add_up_to_it(count, remainder):
+    sampler = RandomSampler(DATA, replacement=True, num_samples=count)
+    order, before = list(share_of(sampler, 0, 1, 7, "keep")), torch.get_rng_state()
+    shares = [share_of(sampler, number, 3, 7, remainder) for number in range(3)]
+    whole = {"keep": order, "drop": order[: count - count % 3], "repeat": (order * 3)[: count + -count % 3]}[remainder]
+    assert [(len(share), list(share)) for share in shares] == [(len(whole[i::3]), whole[i::3]) for i in range(3)]
+    assert torch.equal(before, torch.get_rng_state())
+    assert count < 9001 or order[:4096] != order[4096:8192]
+
+
+def test_an_endless_sampler_is_not_listed():
+    assert next(iter(share_of(RandomSampler(DATA, replacement=True, num_samples=10**15), 0, 2, 7, "repeat"))) in DATA
+
+
+class Data(L.LightningDataModule):
+    def collate(self, rows):
+        """As a spawned worker gets it."""
+        assert isinstance(pickle.loads(pickle.dumps(self.collate)).__self__, Data)
+        return torch.tensor(rows)
+
+    def train_dataloader(self):
+        return DataLoader(DATA, 12, collate_fn=self.collate)
+
+
+def test_a_data_modules_method_can_be_sent_to_a_worker():
+    make_trainer("stoke_single").fit(module := Records(), datamodule=Data())
+    assert len(module.seen) == 4

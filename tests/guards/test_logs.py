@@ -5,6 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torchmetrics import MeanMetric
 
 from tests.support.logs import logged
 from tests.support.operations import CountsOperations
@@ -74,6 +75,34 @@ def test_step_values_reach_the_logger_and_a_monitor(run, tmp_path):
         assert logged(tmp_path, name) == {step: first + stride * step for step in range(4)}
     assert logged(tmp_path, "own") == logged(tmp_path, "first") == logged(tmp_path, "min")
     assert logged(tmp_path, "rare").items() >= {(1, 11), (3, 31)}
+
+
+class Monitored(Model):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.metric = MeanMetric()
+
+    def on_train_epoch_end(self):
+        if rank() == 0:
+            self.log("a", 1.0, sync_dist=True)
+        self.log("b", [[10.0, 2.0], [1.0, 3.0]][rank()][self.current_epoch], sync_dist=True)
+        self.metric.update(rank())
+        self.log("m", self.metric.compute())
+
+    def training_step(self, batch):
+        if rank() == 1:
+            self.log("lone", 100.0 - self.global_step, sync_dist=True)
+        return super().training_step(batch)
+
+
+def monitor(strategy, folder):
+    savers = ModelCheckpoint(folder, "b", "b"), ModelCheckpoint(folder, "lone", "lone", every_n_train_steps=4)
+    fit(strategy, None, None, Monitored, callbacks=[*savers], enable_checkpointing=True, limit_val_batches=0)
+    return [float(saver.best_model_score) for saver in savers]
+
+
+def test_a_rank_that_logs_less_monitors_the_values_of_all(run, tmp_path):
+    assert run(monitor, "stoke_ddp", tmp_path) == [[2.5, 89], [2.5, 89]]
 
 
 class ManyKeys(Model):
