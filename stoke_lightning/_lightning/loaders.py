@@ -50,6 +50,7 @@ class Loaders:
             yield
 
     def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        self._count += 1
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         sampler = sampler_of(loader) if indexed else None
         predicting = mode == RunningStage.PREDICTING
@@ -83,7 +84,6 @@ class Loaders:
         seed = default_seed() if self._seed is None else self._seed
         if isinstance(generator, torch.Generator):
             seed = generator.initial_seed()
-        self._count += 1
         return (self._trainer.strategy.broadcast(seed) + (self._count - 1) * LOADERS_APART) % 2**62
 
     def _rest(self, loader: Any, mode: RunningStage) -> Remainder:

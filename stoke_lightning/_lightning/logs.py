@@ -48,13 +48,15 @@ class Logs:
         # The keys that were logged since their last exchange.
         self._new_steps: set[Key] = set()
         self._new_epochs: set[Key] = set()
+        # Whether ranks have logged differently in this batch, so that another one may yet add to a value.
+        self._uneven = False
 
         roll.helpers.update({Favour.STEP_LOGS: self._exchange_steps, Favour.EPOCH_LOGS: self._exchange_epochs})
         for number, loop in enumerate(loops):
             wrap(until, loop._results, update_metrics=partial(self._log, number), metrics=self._read)
             wrap(until, loop.batch_progress, increment_processed=self._after_step)
         hooks = {"on_batch_start": self._start_batch, "epoch_end_reached": self._close, "on_epoch_end": self._close}
-        wrap(until, trainer._logger_connector, **hooks)
+        wrap(until, trainer._logger_connector, on_batch_end=self._end_batch, **hooks)
         for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, (Checkpoint, EarlyStopping)):
                 wrap(until, callback, on_train_epoch_end=self._before_monitor)
@@ -99,7 +101,13 @@ class Logs:
 
     def _ask_for_steps(self) -> None:
         kinds = [(key, self._steps[key][1].dtype) for key in sorted(self._new_steps)]
-        self._roll.ask(Favour.STEP_LOGS, self._batch, kinds)
+        self._uneven |= not self._roll.ask(Favour.STEP_LOGS, self._batch, kinds)
+
+    def _end_batch(self, original: Callable[[], None]) -> None:
+        if self._uneven:
+            self._uneven = False
+            self._roll.ask(Favour.LATE_LOGS, self._batch)
+        original()
 
     def _settle_epoch(self) -> None:
         if self._roll.meet("the end of an epoch's logs", bool(self._due_epochs()))[0]:

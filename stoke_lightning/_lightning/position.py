@@ -41,6 +41,8 @@ class Position:
         # Where a resume must go back to, while the present moment is no place to go on from.
         self._held: Mark | None = None
         self._stopping = self._ran_a_batch = False
+        # Of the data order. A resumed job takes the saved one, also for loaders that it makes later.
+        self._seed = default_seed()
         fit, epoch = self._fit, self._epoch
         wrap(until, fit, run=self._run, setup_data=self._build_loaders)
         wrap(until, fit, on_advance_start=self._start_epoch, on_advance_end=self._end_epoch)
@@ -111,7 +113,8 @@ class Position:
             return
         built = None if resume is None else resume.before_building_loaders()
         random = collect_random_state(trainer.strategy.root_device)
-        built = built or {"epoch": trainer.current_epoch, "random": random, "seed": default_seed()}
+        built = built or {"epoch": trainer.current_epoch, "random": random, "seed": self._seed}
+        self._seed = built.get("seed", self._seed)
         load_lightnings_states = fit._load_combined_loader_states
 
         def before_the_iterator() -> None:
@@ -124,7 +127,7 @@ class Position:
             stack.enter_context(self._feed.opening(self._epochs.processed))
 
         with ExitStack() as stack, overriding(fit, _load_combined_loader_states=before_the_iterator):
-            stack.enter_context(self._loaders.building(built.get("seed")))
+            stack.enter_context(self._loaders.building(self._seed))
             original()
 
     def _start_epoch(self, original: Callable[[], None]) -> None:

@@ -23,10 +23,11 @@ class Favour(IntEnum):
     """Work that one rank may need when the others do not know it. They join in from whichever roll call they reach."""
 
     STEP_LOGS = 0
-    EPOCH_LOGS = 1
-    SIGNALS = 2
-    EVALUATION_STEP = 3
-    STOP = 4
+    LATE_LOGS = 1
+    EPOCH_LOGS = 2
+    SIGNALS = 3
+    EVALUATION_STEP = 4
+    STOP = 5
 
 
 class Request(NamedTuple):

@@ -151,8 +151,6 @@ def fit(strategy, loader, source=None, callbacks=(), save=None, model=Noisy, **a
     arguments = {"use_distributed_sampler": True, "max_epochs": 3, "num_sanity_val_steps": 0} | arguments
     has_saver = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     trainer = make_trainer(strategy, callbacks=list(callbacks), enable_checkpointing=has_saver, **arguments)
-    if source is not None and world_size() > 1:  # later epochs' order comes from the job's seed
-        L.seed_everything(0, verbose=False)
     try:
         trainer.fit(module, ckpt_path=source)
     except Crash:
@@ -198,7 +196,8 @@ def test_every_kind_of_loader(loader, tmp_path):
 
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "torchdata stream", "persistent workers"])
 def test_following_a_loader_changes_no_batch_and_no_random_number(loader):
-    assert_resumes(fit("auto", loader), fit("stoke_single", loader, settings={"fuse_optimizer": False}))
+    own_order = partial(fit, loader=loader, use_distributed_sampler=False)
+    assert_resumes(own_order("auto"), own_order("stoke_single", settings={"fuse_optimizer": False}))
 
 
 SCHEDULES = {
