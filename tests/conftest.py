@@ -6,11 +6,13 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import warm  # noqa: E402
 from tests.support.ranks import RankGroup  # noqa: E402
 from tests.support.training import PIECES  # noqa: E402
 
 # As the ranks. Half-precision kernels round differently with the number of threads, and the oracle runs here.
 torch.set_num_threads(1)
+warm.be_quick()
 
 
 @pytest.fixture(scope="session")
@@ -43,20 +45,26 @@ def keep_the_environment():
 
 def pytest_addoption(parser):
     parser.addoption("--all-variants", action="store_true", help="run every variant of a test under every engine")
+    parser.addoption("--require-gpu", action="store_true", help="stop with an error where the GPU tests would skip")
 
 
 def pytest_collection_modifyitems(config, items):
     """FSDP, Horovod and DeepSpeed each take half of a test's variants, by turns, which keeps CI under 30 minutes.
 
-    Every test still runs under every engine, and every pair with a precision against the oracle.
+    Every test still runs under every engine, and every pair with a precision against the oracle. On other world sizes,
+    each pair takes each size with one of the two recipes.
     """
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
     if config.getoption("--all-variants"):
         return
     engines, variants = [*PIECES, "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if params.get("strategy") in engines and "size" not in params and not item.get_closest_marker("gpu"):
-            pair = params["precision"] if item.originalname == "test_every_pair" else None
+        on_other_sizes = item.originalname == "test_on_other_world_sizes"
+        halved = on_other_sizes or (params.get("strategy") in engines and "size" not in params)
+        if halved and not item.get_closest_marker("gpu"):
+            pair = params["precision"] if on_other_sizes or item.originalname == "test_every_pair" else None
             variants[item.path, item.originalname, pair, params["strategy"]].append(item)
     left_out = set()
     for number, group in enumerate(variants.values()):

@@ -138,7 +138,9 @@ def test_a_printed_config_gives_the_same_run_in_a_fresh_process(overrides, tmp_p
         assert "stoke_oss_sddp" in scripts.run(*command, *run, cwd=tmp_path).stdout
     first, second = (torch.load(path) for path in sorted(tmp_path.glob("runs/**/*.ckpt")))
     assert_identical(first["state_dict"], second["state_dict"])
-    assert_identical(first["stoke"]["weight_ema"], second["stoke"]["weight_ema"])
+    averages = [saved["stoke"]["weight_ema"] for saved in (first, second)]
+    assert averages[0].pop("keys") == averages[1].pop("keys")
+    assert_identical(*averages)
     assert second["stoke"]["extras"] == {"dataset": "digits"}
 
 

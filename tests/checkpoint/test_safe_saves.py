@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -44,16 +45,19 @@ def load(path):
     return StokeCheckpointIO().load_checkpoint(path)
 
 
-def one_more_step(kind, source, target, victim=None, last_line=None):
-    """Follows the lines that this rank runs of the code that writes, and dies at one of them."""
-    lines = []
+def one_more_step(kind, source, target, victim=None, last_moment=None):
+    """Follows the code that writes, and dies at one moment: a line, and how often this rank has come to it."""
+    moments, visits = [], Counter()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename == drafts.__file__:
-            lines.extend([frame.f_lineno] if event == "line" else [])
-            if (rank(), len(lines)) == (victim, last_line):
+        if frame.f_code.co_filename != drafts.__file__:
+            return None
+        if event == "line":
+            visits[frame.f_lineno] += 1
+            moments.append((frame.f_lineno, visits[frame.f_lineno]))
+            if (rank(), moments[-1]) == (victim, last_moment):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return trace
+        return trace
 
     def save(trainer, *_):
         sys.settrace(trace), threading.settrace(trace)
@@ -65,7 +69,7 @@ def one_more_step(kind, source, target, victim=None, last_line=None):
     trainer = trainer_for(kind, "stoke_oss", max_steps=step + 1, callbacks=[LambdaCallback(on_train_batch_end=save)])
     trainer.fit(Model(LONG), ckpt_path=source)
     # When it first and last ran each line, since most of the time goes round the same few.
-    return sorted({n for line in lines for n in (lines.index(line) + 1, len(lines) - lines[::-1].index(line))})
+    return [(line, visit) for line, visit in moments if visit in (1, visits[line])]
 
 
 @pytest.mark.parametrize("format", ["file", "folder"])

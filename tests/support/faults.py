@@ -33,6 +33,9 @@ class Faulty(Model):
     def setup(self, stage):
         os.environ.update(TEST_RANK=str(self.global_rank))
 
+    def on_before_zero_grad(self, optimizer):
+        self.spare.grad = None
+
     def training_step(self, batch):
         if self.global_step != 2 or self.global_rank != (not self.fault.endswith("0")):
             return super().training_step(batch) + self.spare.sum()

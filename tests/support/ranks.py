@@ -86,6 +86,7 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     warnings.simplefilter("ignore")
     strategy = StokeDDPStrategy(timeout=TIMEOUT)
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
+    warm.be_quick()
     gc.enable()
     modules = 0
     while True:

@@ -16,6 +16,7 @@ import psutil
 from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
+PATHS = [str(ROOT), str(ROOT / "tests/support/site"), *filter(None, [os.environ.get("PYTHONPATH")])]
 
 
 def run(*command, cwd=ROOT, env=None, timeout=150, succeeds=True, cold=False, leaves_none=None):
@@ -25,7 +26,7 @@ def run(*command, cwd=ROOT, env=None, timeout=150, succeeds=True, cold=False, le
     With `leaves_none`, those must all have ended by themselves that many seconds later.
     """
     command = [str(word) for word in command]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(PATHS), "OMP_NUM_THREADS": "1", **(env or {})}
     is_script = command[0] == sys.executable and command[1].endswith(".py")
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
