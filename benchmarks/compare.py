@@ -1,7 +1,7 @@
-"""Step time and each rank's peak memory, beside Lightning's `ddp`, in one run.
+"""Step time and peak memory of every strategy, beside Lightning's own, Accelerate and hand-written loops.
 
-Times come from one group of ranks, in which the strategies take turns, so that a busy spell hits them all.
-Memory comes from fresh processes for each strategy, since a process's peak never falls.
+Times come from one group of ranks, in which the contenders take turns, so that a busy spell hits them all.
+Memory comes from fresh processes for each, since a process's peak never falls.
 """
 
 import argparse
@@ -9,93 +9,105 @@ import json
 import resource
 import statistics
 import sys
-import time
-from functools import partial
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from pathlib import Path
 
-import lightning as L
 import torch
-from running import DISTRIBUTED, MIB, describe_machine, on_fresh_ranks, print_row, train
-from workloads import WORKLOADS, Blocks
+from contenders import BASELINE, contenders, rival
+from running import MIB, describe_machine, on_fresh_ranks, print_row
+from workloads import WORKLOADS
 
-BASELINE = "ddp"
-WARM_UP_STEPS = 3
-
-
-class Clock(L.Callback):
-    def __init__(self):
-        self.marks = []
-
-    def on_train_batch_end(self, trainer, module, *_):
-        if module.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
+# The first step makes the optimizer's state, and in the second DDP lays out its buckets anew.
+WARM_UP_STEPS = 2
+# A rank's heap goes on growing for some steps.
+MEMORY_STEPS = 6
+DEFAULTS = {"cpu": ["tiny", "mid", "large", "transformer"], "cuda": ["tiny", "mid", "large", "transformer-110m"]}
 
 
-def run(args, workload, strategy, steps):
-    clock, model = Clock(), partial(Blocks, WORKLOADS[workload])
-    train(model, steps, args.accelerator, strategy=strategy, precision=args.precision, callbacks=[clock])
-    return clock.marks
+def choose(args):
+    found, missing = contenders(args.accelerator)
+    if unknown := [p for p in args.only if not any(fnmatchcase(name, p) for name in (*found, *missing))]:
+        raise ValueError(f"--only {unknown} matches none of {[*found, *missing]}.")
+    return [
+        [name for name in names if name == BASELINE or any(fnmatchcase(name, pattern) for pattern in args.only)]
+        for names in (found, missing)
+    ]
 
 
 def measure_times(args, workload):
-    """For each strategy, the median step of each round, in milliseconds."""
-    rounds = {strategy: [] for strategy in args.strategies}
-    for number in range(WORKLOADS[workload].rounds):
-        first = number % len(args.strategies)
-        for strategy in args.strategies[first:] + args.strategies[:first]:
-            marks = run(args, workload, strategy, WARM_UP_STEPS + WORKLOADS[workload].steps)
-            rounds[strategy].append(1000 * statistics.median(b - a for a, b in pairwise(marks[WARM_UP_STEPS - 1 :])))
-    return rounds
+    """For each contender, the median step of each round, in milliseconds. Also those that cannot run here."""
+    (names, missing), runs, workload = choose(args), contenders(args.accelerator)[0], WORKLOADS[workload]
+    rounds = {name: [] for name in names}
+    for number in range(args.rounds or workload.rounds):
+        # Rivals are neighbours, and each goes first in every other round.
+        for name in names[:: -1 if number % 2 else 1]:
+            marks = runs[name](workload, WARM_UP_STEPS + workload.steps, args.accelerator)
+            rounds[name].append(1000 * statistics.median(b - a for a, b in pairwise(marks[WARM_UP_STEPS - 1 :])))
+    return rounds, missing
 
 
-def measure_peak(args, workload, strategy):
-    run(args, workload, strategy, steps=3)
+def measure_peak(args, workload, name):
+    contenders(args.accelerator)[0][name](WORKLOADS[workload], MEMORY_STEPS, args.accelerator)
     if args.accelerator == "cuda":
         return torch.cuda.max_memory_allocated() / MIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MIB
 
 
+def spread(times, others):
+    """The median and the quartiles of the rounds' ratios."""
+    ratios = [time / other for time, other in zip(times, others, strict=True)]
+    low, median, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
+    return {"median": median, "low": low, "high": high}
+
+
 def compare(args, workload):
-    rounds = on_fresh_ranks(args.ranks, measure_times, args, workload)[0]
-    for strategy in args.strategies:
-        ratios = [ours / base for ours, base in zip(rounds[strategy], rounds[BASELINE], strict=True)]
-        wanted = workload in args.peak_of
-        yield {
-            "workload": workload,
-            "strategy": strategy,
-            "step_ms": statistics.median(rounds[strategy]),
-            "ratio": statistics.median(ratios),
-            "ratio_quartiles": statistics.quantiles(ratios, n=4, method="inclusive")[::2],
-            "peak_mib": on_fresh_ranks(args.ranks, measure_peak, args, workload, strategy) if wanted else [],
-        }
+    rounds, missing = on_fresh_ranks(args.ranks, measure_times, args, workload)[0]
+    if missing:
+        print_row(workload, ", ".join(missing), "not installed, or not built for this device")
+    for name, times in rounds.items():
+        result = {"workload": workload, "name": name, "step_ms": statistics.median(times), "rounds_ms": times}
+        result["to_ddp"] = spread(times, rounds[BASELINE])
+        if rival(name) in rounds:
+            result["rival"], result["to_rival"] = rival(name), spread(times, rounds[rival(name)])
+        if workload in args.peak_of and not name.endswith(("by hand", "loop", "limit")):
+            result["peak_mib"] = max(on_fresh_ranks(args.ranks, measure_peak, args, workload, name))
+        yield result
+
+
+def show(result):
+    ratios = [result.get(key) for key in ("to_ddp", "to_rival")]
+    ratios = ["{median:.2f} ({low:.2f} to {high:.2f})".format(**ratio) if ratio else "" for ratio in ratios]
+    peak = f"{result['peak_mib']:.0f}" if "peak_mib" in result else ""
+    print_row(result["workload"], result["name"], f"{result['step_ms']:.1f}", *ratios, peak)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peak-of", nargs="*", choices=WORKLOADS, default=["large"], help="where to measure memory")
-    parser.add_argument("--strategies", nargs="+", default=DISTRIBUTED)
-    parser.add_argument("--precision", default="32-true")
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--peak-of", nargs="*", choices=WORKLOADS, default=["large", "transformer-110m"])
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of the contenders' names")
+    parser.add_argument("--rounds", type=int, help="by default the workload's own number")
+    parser.add_argument("--accelerator", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ranks", type=int, help="by default 2 on CPU, and one for each GPU")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the JSON and the plot")
     args = parser.parse_args()
-    args.strategies = list(dict.fromkeys([BASELINE, *args.strategies]))
+    args.ranks = args.ranks or (torch.cuda.device_count() if args.accelerator == "cuda" else 2)
+    args.out.mkdir(parents=True, exist_ok=True)
 
-    setup = f"{args.ranks} {args.accelerator} ranks, one thread each, {args.precision}; {describe_machine()}"
+    setup = f"{args.ranks} {args.accelerator} ranks, one thread each; {describe_machine(args.accelerator)}"
     print(setup, end="\n\n")
-    print_row("Workload", "Strategy", "Step, ms", "Ratio to ddp (quartiles)", "Peak, MiB", header=True)
-    results = []
-    for workload in args.workloads:
+    print_row("Workload", "Contender", "Step, ms", "To ddp (quartiles)", "To its rival", "Peak, MiB", header=True)
+    report = {"setup": setup, "accelerator": args.accelerator, "results": []}
+    for workload in args.workloads or DEFAULTS[args.accelerator]:
         for result in compare(args, workload):
-            results.append(result)
-            ratio = "{:.2f} ({:.2f} to {:.2f})".format(result["ratio"], *result["ratio_quartiles"])
-            peaks = " / ".join(f"{peak:.0f}" for peak in result["peak_mib"])
-            print_row(workload, result["strategy"], f"{result['step_ms']:.1f}", ratio, peaks)
-    if args.json:
-        args.json.write_text(json.dumps({"setup": setup, "results": results}, indent=2))
+            show(result)
+            report["results"].append(result)
+            (args.out / "results.json").write_text(json.dumps(report, indent=1))
+    if any("peak_mib" in result for result in report["results"]):
+        from plot import draw
+
+        draw(report, args.out / "time-and-memory.svg")
 
 
 if __name__ == "__main__":

@@ -22,8 +22,9 @@ TIMEOUT = timedelta(minutes=30)
 MIB = 2**20
 
 
-def describe_machine():
-    return f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, Lightning {L.__version__}"
+def describe_machine(accelerator="cpu"):
+    device = torch.cuda.get_device_name() if accelerator == "cuda" else f"{platform.machine()}, {os.cpu_count()} cores"
+    return f"{device}, torch {torch.__version__}, Lightning {L.__version__}"
 
 
 def print_row(*cells, header=False):
@@ -60,6 +61,8 @@ def _rank_main(rank, size, folder, function, args, *arguments):
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     backend = "nccl" if args.accelerator == "cuda" else "gloo"
+    if args.accelerator == "cuda":
+        torch.cuda.set_device(rank)
     dist.init_process_group(backend, f"file://{folder}/meeting", TIMEOUT, size, rank)
     Path(folder, f"{rank}.json").write_text(json.dumps(function(args, *arguments)))
     dist.barrier()

@@ -28,6 +28,13 @@ class OneCard(L.pytorch.accelerators.CUDAAccelerator):
         return [0] * devices
 
 
+@pytest.fixture(autouse=True)
+def horovod_is_built_for_gpus(request):
+    wanted = request.node.callspec.params.get("strategy") == "stoke_horovod"
+    if wanted and not pytest.importorskip("horovod.torch").nccl_built():
+        pytest.skip("needs Horovod's NCCL build")
+
+
 @pytest.fixture(scope="module")
 def nccl():
     group = RankGroup(1, accelerator="cuda")

@@ -15,6 +15,7 @@ from stoke_lightning.core.casting import Casting, CastModule
 from stoke_lightning.core.names import plain_parameters
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.core.staging import FreedMemory, return_freed_memory
 
 
 def unused_parameters_error(names: Sequence[str]) -> RuntimeError:
@@ -113,12 +114,15 @@ class Engine:
         self.view.read_weights(self.view)
         for shard in self.view:
             shard.param.grad = None
-            if self.view.plain:
-                continue
+        if self.view.sharded:
+            return_freed_memory()  # before the whole weights come
+        freed = FreedMemory()
+        for shard in () if self.view.plain else self.view:
             # From now on the master only tells the shape of this rank's optimizer state.
             outline = None if shard.master is None else torch.empty_like(shard.master, device="meta")
             self.restore(shard, together)
             shard.weight, shard.master = shard.param, outline
+            freed.note(2 * shard.param.nbytes)
         self.cast.undo()
 
     def restore(self, shard: Shard, together: bool) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -83,10 +84,20 @@ class RollCall:
         code = zlib.crc32((call + more).encode())
         with self._waiting_in(call):
             numbers = [code, -code, -request, *values, *[0] * (_VALUES - len(values))]
-            message = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-            dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
-            highest, lowest, first, *largest = message.numpy().tolist()
+            highest, lowest, first, *largest = self._largest(numbers)
         return highest == -lowest, -first, largest[: len(values)]
+
+    def _largest(self, numbers: list[int]) -> list[int]:
+        """Over all ranks, in log2(size) exchanges. gloo's all-reduce goes twice round a ring of all of them."""
+        own, heard = np.array(numbers, np.int64), np.empty(len(numbers), np.int64)
+        for doublings in range((self.size - 1).bit_length()):
+            ahead, behind = ((self.rank + sign * 2**doublings) % self.size for sign in (1, -1))
+            hearing = self._group.recv([torch.from_numpy(heard)], behind, 0)
+            telling = self._group.send([torch.from_numpy(own)], ahead, 0)
+            hearing.wait()
+            telling.wait()
+            np.maximum(own, heard, out=own)
+        return own.tolist()
 
     @contextmanager
     def _waiting_in(self, call: str) -> Iterator[None]:

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 _PREFIX = "stoke-staging-"
 _LEAST_BYTES = 2**16
+_MOST_FREED = 2**27
 # What `Module.to` and `copy.deepcopy` make of a staged tensor is staged too.
 _COPIES = frozenset(("to", "clone", "float", "double", "half", "bfloat16", "__deepcopy__"))
 
@@ -44,6 +45,19 @@ def return_freed_memory() -> None:
     """glibc keeps the memory of freed whole tensors when the pieces that stay lie between them."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+class FreedMemory:
+    """For a run of short-lived large host tensors. glibc puts each in a new place, and would keep room for all."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+
+    def note(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        if self._nbytes >= _MOST_FREED:
+            self._nbytes = 0
+            return_freed_memory()
 
 
 def passing_buffer(numel: int, dtype: torch.dtype) -> Tensor:

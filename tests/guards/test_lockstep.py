@@ -2,7 +2,6 @@
 
 from collections import UserList
 
-import lightning as L
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -168,21 +167,3 @@ def test_one_rank_ends_the_epoch_for_all(run):
     states, [alone] = run(end_epoch, "stoke_ddp", 1), run(end_epoch, "stoke_single", 0)
     assert_identical(*states)
     torch.testing.assert_close(states[0], alone)
-
-
-def count_collectives(strategy, settings):
-    """For each batch in the middle of an epoch, over all groups."""
-    groups, marks = torch.distributed.distributed_c10d._world.pg_map, []
-
-    class Marks(L.Callback):
-        def on_train_batch_start(self, *_):
-            marks.append(sum(group._get_sequence_number_for_group() for group in groups))
-
-    fit(strategy, None, Recipe(epochs=1), callbacks=[Marks()], settings=settings)
-    return torch.tensor(marks).diff()[2:].tolist()
-
-
-def test_the_guards_cost_what_lightnings_own_does(ranks):
-    stock = ranks(2)(count_collectives, "ddp", None)[0]
-    assert ranks(2)(count_collectives, "stoke_ddp", None)[0] == stock
-    assert ranks(2)(count_collectives, "stoke_ddp", SKIPPING)[0] == [count + 1 for count in stock]

@@ -120,4 +120,4 @@ def operations(strategy, model):
 def test_all_keys_of_a_step_share_one_collective_and_no_read(run):
     without, logging = (run(operations, "stoke_ddp", model)[0] for model in (Model, ManyKeys))
     assert (logging - without)[:, 0].tolist() == [1, 1, 1]
-    assert logging[:, 1].tolist() == [count + 1 for count in without[:, 1].tolist()], "the roll call's, on the host"
+    assert logging[:, 1].tolist() == without[:, 1].tolist()

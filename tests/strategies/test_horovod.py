@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import closing
 
 import lightning as L
 import pytest
@@ -15,7 +16,7 @@ from tests.strategies.test_settings import WINDOWS, rounding
 from tests.support import scripts
 from tests.support.operations import collectives_so_far
 from tests.support.oracle import Recipe, snapshot, train
-from tests.support.ranks import rank
+from tests.support.ranks import RankGroup, rank
 from tests.support.training import DISTRIBUTED, Model, assert_matches, fit, make_trainer
 
 NAME = "stoke_horovod"
@@ -94,6 +95,14 @@ def test_the_predivide_factor_decides_what_is_added_up(run):
         for factor in (None, 4, 1)
     }
     assert [states[0]["weight"].item() for states in results.values()] == [-4, -4, -torch.inf]
+
+
+def test_a_second_fit_after_both_tuned_values_were_fixed():
+    """Horovod crashes a process in which it starts again then, so these ranks are not shared with other tests."""
+    os.environ.update(HOROVOD_CYCLE_TIME="2", HOROVOD_FUSION_THRESHOLD=str(2**20))
+    with closing(RankGroup(2)) as group:
+        for _ in range(2):
+            assert_matches(train(Recipe()), group(fit, NAME))
 
 
 def test_a_channels_last_gradient(run):

@@ -5,6 +5,8 @@ frozen weights gathered until the end of backward.
 """
 
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -23,6 +25,17 @@ from stoke_lightning.strategies.fairscale_fsdp.on_cpu import without_cuda
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
+
+
+@contextmanager
+def library_on(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(without_cuda())
+        if dist.get_backend() != "nccl":  # gloo wants other shapes in the single-tensor collectives
+            for source in (upstream, reduce_scatter_bucketer):
+                stack.enter_context(overriding(source, enable_nccl_base_collectives=False))
+        yield
 
 
 class FairScaleHolder:
@@ -127,11 +140,7 @@ class FairScaleFSDPEngine(UnitEngine):
         self.top: Any = None
 
     def wrap_model(self) -> None:
-        if self.ranks.device.type == "cpu":
-            self.until_release.enter_context(without_cuda())
-        if dist.get_backend() != "nccl":  # gloo wants other shapes in the single-tensor collectives
-            for source in (upstream, reduce_scatter_bucketer):
-                self.until_release.enter_context(overriding(source, enable_nccl_base_collectives=False))
+        self.until_release.enter_context(library_on(self.ranks.device))
         warnings.filterwarnings("ignore", "TypedStorage is deprecated|.*is a private function", module="fairscale")
         self.until_release.callback(self._forget)
         # It allocates and zeroes a whole bucket in every backward, however small the model.

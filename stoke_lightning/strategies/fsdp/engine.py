@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import even_spans
+from stoke_lightning.strategies.fsdp.on_cpu import HostMemory
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
@@ -40,20 +41,21 @@ class FSDPHolder:
         size = mesh.size(mesh.ndim - 1)
         self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
         self.own = [spans[dist.get_rank() % size] for spans in self.spans]
+        self.nbytes = sum(size * spans[0].stop * w.itemsize for w, spans in zip(weights, self.spans, strict=True))
         self.module = cast(Any, fully_shard(_Weights(weights), mesh=mesh, **arguments))
         self._state: Any = self.module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
-        self._params: list[Any] = self._group.fsdp_params
+        self.params: list[Any] = self._group.fsdp_params
 
     def pieces(self) -> list[Tensor]:
-        return [param.sharded_param._local_tensor.detach() for param in self._params]
+        return [param.sharded_param._local_tensor.detach() for param in self.params]
 
     def before_forward(self) -> list[Tensor]:
         if self._root:
             self.module.unshard()
         else:
             self._state._pre_forward(self.module, (), {})
-        return [param.unsharded_param.data for param in self._params]
+        return [param.unsharded_param.data for param in self.params]
 
     def after_forward(self) -> None:
         if self._root:
@@ -65,13 +67,13 @@ class FSDPHolder:
         self._group.pre_backward(True)
 
     def after_backward(self, grads: list[Tensor | None]) -> None:
-        for param in reversed(self._params):
+        for param in reversed(self.params):
             param.unsharded_param.grad = grads.pop()
         self._group.post_backward()
 
     def collect(self) -> list[Tensor | None]:
-        grads = [param.sharded_param.grad for param in self._params]
-        for param in self._params:
+        grads = [param.sharded_param.grad for param in self.params]
+        for param in self.params:
             param.sharded_param.grad = None
         return [None if grad is None else grad._local_tensor for grad in grads]
 
@@ -97,11 +99,14 @@ class FSDPEngine(UnitEngine):
             if cpu_offload
             else OffloadPolicy(),
         }
+        self._memory = HostMemory()
         # FSDP shares its streams and its order of prefetching within one tree of modules.
         self.top: Any = _Weights([])
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
         holder = FSDPHolder(weights, self._mesh, root, **self._arguments)
+        if self.ranks.device.type == "cpu" and dist.get_backend() == "gloo":
+            self._memory.serve(holder.module, holder.params, holder.nbytes)
         self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
         return holder
 
@@ -111,7 +116,13 @@ class FSDPEngine(UnitEngine):
         self.until_release.callback(self._forget)
 
     def _forget(self) -> None:
+        """FSDP's objects refer to each other, and would keep the pieces until the garbage collector runs."""
+        for module in self.top.children():
+            module._parameters.clear()
+            for param in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
+                vars(param).clear()
         self.top = self._state = None
+        self._memory.release()
 
     def begin_forward(self) -> None:
         self._state._pre_forward(self.top, (), {})

@@ -18,6 +18,9 @@ from torch import Tensor
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.reduction import HookedEngine
 
+# Horovod's own wait spins, and takes the core from the thread that it waits for.
+_POLL_SECONDS = 1e-4
+
 
 def _flat(tensor: Tensor) -> Tensor:
     """Horovod takes contiguous, real tensors with a dimension. It is a view if the tensor has no gaps."""
@@ -61,12 +64,14 @@ class HorovodEngine(HookedEngine):
         tensors = self.synced([*self.module.named_parameters(), *self.module.named_buffers()])
         # What the cast rounded too, or ranks would agree on the weights and differ in their masters.
         originals = self.cast.originals | self.cast.original_buffers()
-        for number, tensor in enumerate([*tensors, *(originals[t] for t in tensors if t in originals)]):
-            if tensor.numel():
-                values = tensor.detach().contiguous()
-                hvd.broadcast_(_flat(values).view(torch.uint8), 0, name=f"start {number}")  # it has no bf16 or bool
-                if values.data_ptr() != tensor.data_ptr():
-                    tensor.copy_(values)
+        tensors = [t for t in (*tensors, *(originals[t] for t in tensors if t in originals)) if t.numel()]
+        copies = [tensor.detach().contiguous() for tensor in tensors]
+        as_bytes = [_flat(values).view(torch.uint8) for values in copies]  # it has no bf16 or bool
+        handles = [hvd.broadcast_async_(values, 0, name=f"start {number}") for number, values in enumerate(as_bytes)]
+        for tensor, values, handle in zip(tensors, copies, handles, strict=True):
+            hvd.synchronize(handle)
+            if values.data_ptr() != tensor.data_ptr():
+                tensor.copy_(values)
 
     def unwrap(self, *, together: bool = True) -> None:
         if self.wrapped and not together:
@@ -104,7 +109,7 @@ class HorovodEngine(HookedEngine):
             while not hvd.poll(handle):
                 if time.monotonic() > deadline:
                     raise dist.DistError(f"Horovod waited {self._timeout:g} s for the gradients of other ranks.")
-                time.sleep(0)
+                time.sleep(_POLL_SECONDS)
             if (result := hvd.synchronize(handle)) is not grad:
                 grad.copy_(result)
             if self._average and self._predivide != self.ranks.size:

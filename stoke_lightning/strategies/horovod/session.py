@@ -18,6 +18,13 @@ from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.horovod.environment import BUILD_HOROVOD, HorovodrunEnvironment
 from stoke_lightning.strategies.process_group import LOOPBACK, environment
 
+_TUNED = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
+_TUNERS = *_TUNED, "HOROVOD_AUTOTUNE"
+# Every cycle is a collective. At Horovod's own 1 ms they take a fifth of a CPU rank's time.
+_CPU_CYCLE_MS = 5
+# Those of `_TUNED` that Horovod has read in this process.
+_fixed: set[str] = set()
+
 
 class Place(NamedTuple):
     node: int
@@ -45,12 +52,24 @@ def _timeouts(timeout: timedelta | None) -> dict[str, str]:
     return {name: str(value) for name, value in ours.items() if timeout is not None or name not in os.environ}
 
 
+def _start(variables: dict[str, str]) -> None:
+    with environment(variables):
+        _fixed.update(os.environ.keys() & _TUNED)
+        hvd.init()
+
+
+def _stop() -> None:
+    """Once both tuned values were fixed, Horovod would crash the process as it starts again."""
+    if len(_fixed) < len(_TUNED):
+        hvd.shutdown()
+
+
 def find_main_rank(timeout: timedelta | None) -> None:
     if dist.is_initialized():
         return
     ours = not hvd.is_initialized()
-    with environment(_timeouts(timeout)):
-        hvd.init()
+    if ours:
+        _start(_timeouts(timeout))
     point = None
     if hvd.rank() == 0:
         address = LOOPBACK if hvd.cross_size() == 1 else _address_towards(os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"])
@@ -58,7 +77,7 @@ def find_main_rank(timeout: timedelta | None) -> None:
             point = server.getsockname()[:2]
     HorovodrunEnvironment.meeting_point = hvd.broadcast_object(point, name="meeting point")
     if ours:
-        hvd.shutdown()
+        _stop()
 
 
 def interface_of_horovodrun() -> AbstractContextManager[None]:
@@ -122,8 +141,9 @@ def running(ranks: Ranks, place: Place, timeout: timedelta | None) -> Iterator[N
         }
         nccl = {"NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", interface)}
         stack.enter_context(environment(nccl if place.main_address is None else {}))  # read at the first reduction
-        with environment({f"HOROVOD_{name}": str(value) for name, value in variables.items()} | _timeouts(timeout)):
-            hvd.init()
-        stack.callback(hvd.shutdown)
+        if ranks.device.type == "cpu" and _fixed.isdisjoint(_TUNED[1:]) and os.environ.keys().isdisjoint(_TUNERS):
+            variables["CYCLE_TIME"] = _CPU_CYCLE_MS
+        _start({f"HOROVOD_{name}": str(value) for name, value in variables.items()} | _timeouts(timeout))
+        stack.callback(_stop)
         ranks.all_gather_object(None)  # every rank is done with the server
         yield

@@ -94,7 +94,7 @@ class UnitEngine(CuttingEngine):
                 if param.grad is not None:
                     unit.pending[param], param.grad = param.grad, None
         self._held_back = set()
-        self._pass.running, self._pass.reduces, self._pass.sent = True, reduces, set()
+        self._pass.start(reduces)
         try:
             run()
             self._finish_units()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stoke_lightning.core.engine import plain_backward_error
 from stoke_lightning.core.shards import Span
+from stoke_lightning.core.staging import FreedMemory
 from stoke_lightning.strategies.reduction import sparse_gradient_error
 from stoke_lightning.strategies.units.choice import Slots
 
@@ -47,6 +48,10 @@ class Pass:
         # The parameters that this rank computed a gradient for, and those that all ranks sent one for.
         self.used: set[Tensor] = set()
         self.sent: set[Tensor] = set()
+        self.freed = FreedMemory()
+
+    def start(self, reduces: bool) -> None:
+        self.running, self.reduces, self.sent, self.freed = True, reduces, set(), FreedMemory()
 
 
 class Unit:
@@ -165,7 +170,9 @@ class Unit:
             leaving = [param for param in params if param in self.pending] if self._pass.reduces else []
             self._pass.sent.update(leaving)
             grads = {param: self.pending.pop(param).reshape(-1) for param in leaving}
+            on_host = sum(grad.nbytes for grad in grads.values() if grad.is_cpu)
             holder.after_backward([grads.pop(param, None) for param in params])
+            self._pass.freed.note(on_host)
 
     def finish(self) -> None:
         """At the end of a pass, or in place of one."""

@@ -3,4 +3,6 @@
 from lightning_utilities.core.imports import RequirementCache
 
 _is_met = RequirementCache.__bool__
-RequirementCache.__bool__ = lambda self: not str(self.requirement).startswith(("scipy", "transformers")) and _is_met(self)
+RequirementCache.__bool__ = lambda self: (
+    not str(self.requirement).startswith(("scipy", "transformers")) and _is_met(self)
+)

@@ -1,0 +1,96 @@
+"""The collectives and bytes of one step. docs/scaling.md rests on these counts."""
+
+import math
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.support.traffic import RecordsTraffic
+from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, make_trainer
+
+WIDTH, BLOCKS = 48, 3
+TENSORS, NUMEL = 2 * BLOCKS, BLOCKS * WIDTH * (WIDTH + 1)
+ROLL_CALL = 120  # bytes
+
+
+class Blocks(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(BLOCKS))
+
+    def training_step(self, rows):
+        for block in self.blocks:
+            rows = block(rows)
+        return rows.float().square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def record(strategy, precision, accumulate, settings=None):
+    """The batches of the sixth step, which has none of the exchanges of a run's start."""
+    recorder = RecordsTraffic()
+    # Stage 3 gathers a small parameter only once in a step, and these stand for large ones.
+    settings = {"param_persistence_threshold": 0} if strategy == "stoke_deepspeed_zero3" else settings
+    arguments = {"max_epochs": 1, "gradient_clip_val": 1.0, "accumulate_grad_batches": accumulate}
+    trainer = make_trainer(strategy, precision, settings=settings, callbacks=[recorder], **arguments)
+    trainer.fit(Blocks(), DataLoader(torch.ones(7 * accumulate, WIDTH)))
+    return recorder.batches[5 * accumulate : 6 * accumulate]
+
+
+def expected(strategy, size):
+    """For each kind of collective on weights or gradients: the calls, and their bytes as a multiple of the model's."""
+    return {
+        "stoke_ddp": {"allreduce": (1, 1)},
+        "stoke_horovod": {"horovod": (TENSORS, 1)},
+        "stoke_deepspeed": {"allreduce": (1, 1)},
+        "stoke_oss": {"allreduce": (1, 1), "broadcast": (size, 1)},
+        "stoke_oss_sddp": {"reduce": (TENSORS, 1), "broadcast": (size, 1)},
+        "stoke_deepspeed_zero1": {"allreduce": (1, 1), "allgather": (1, 1)},
+        "stoke_deepspeed_zero2": {"allreduce": (1, 1), "allgather": (1, 1)},
+        # On CPU ranks a gather is a broadcast from each rank, and a scatter a send to each of the others.
+        "stoke_fsdp": {"broadcast": (2 * BLOCKS * size, 2), "send": (BLOCKS * (size - 1), 1 - 1 / size)},
+        "stoke_fairscale_fsdp": {"allgather": (2 * TENSORS, 2), "reduce_scatter": (1, 1)},
+        "stoke_deepspeed_zero3": {"allgather": (4, 2), "reduce_scatter": (1, 1)},
+    }[strategy]
+
+
+def large_calls(batch, itemsize):
+    large = {kind: [nbytes for nbytes in calls if not is_small(kind, nbytes)] for kind, calls in batch.items()}
+    return {kind: (len(calls), sum(calls) / (NUMEL * itemsize)) for kind, calls in large.items() if calls}
+
+
+def small_calls(batch):
+    return sorted(nbytes for kind, calls in batch.items() for nbytes in calls if is_small(kind, nbytes))
+
+
+def is_small(kind, nbytes):
+    return kind in ("send", "allreduce") and nbytes <= ROLL_CALL
+
+
+@pytest.mark.parametrize(("size", "precision"), [(2, "stoke_apex_o2"), (4, None)])
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision):
+    itemsize, roll_call = 2 if precision else 4, [ROLL_CALL] * int(math.log2(size))
+    overflow = [4] if precision else []
+    norm = [4 * size] if strategy in SHARDED and strategy != "stoke_oss" else []
+    wanted = expected(strategy, size)
+    # Those whose gradients stay sharded within a window reduce in every batch.
+    within = wanted if strategy in CUT_WEIGHTS else {"allreduce": (1, 1)} if strategy.endswith("zero2") else {}
+    for first, last in ranks(size)(record, strategy, precision, 2):
+        assert (large_calls(first, itemsize), small_calls(first)) == (within, roll_call)
+        assert (large_calls(last, itemsize), small_calls(last)) == (wanted, overflow + norm + roll_call)
+
+
+def test_the_guards_cost_what_lightnings_own_does(ranks):
+    [stock], [ours] = (ranks(2)(record, strategy, None, 1)[0] for strategy in ("ddp", "stoke_ddp"))
+    assert stock == {"allreduce": [4 * NUMEL], "broadcast": [8]}
+    assert ours == {"allreduce": [4 * NUMEL], "send": [ROLL_CALL]}
+
+
+def test_allowing_skipped_batches_costs_a_second_roll_call(ranks):
+    [batch] = ranks(2)(record, "stoke_ddp", None, 1, {"allow_skipped_batches": True})[0]
+    assert batch == {"allreduce": [4 * NUMEL], "send": [ROLL_CALL] * 2}
