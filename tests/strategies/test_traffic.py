@@ -33,8 +33,9 @@ class Blocks(L.LightningModule):
 def record(strategy, precision, accumulate, settings=None):
     """The batches of the sixth step, which has none of the exchanges of a run's start."""
     recorder = RecordsTraffic()
-    # Stage 3 gathers a small parameter only once in a step, and these stand for large ones.
-    settings = {"param_persistence_threshold": 0} if strategy == "stoke_deepspeed_zero3" else settings
+    if strategy == "stoke_deepspeed_zero3":
+        # This model stands for a large one. Stage 3 would keep it gathered, since it is small and fits the prefetch.
+        settings = {"param_persistence_threshold": 0, "prefetch_bucket_size": 0}
     arguments = {"max_epochs": 1, "gradient_clip_val": 1.0, "accumulate_grad_batches": accumulate}
     trainer = make_trainer(strategy, precision, settings=settings, callbacks=[recorder], **arguments)
     trainer.fit(Blocks(), DataLoader(torch.ones(7 * accumulate, WIDTH)))
@@ -54,7 +55,7 @@ def expected(strategy, size):
         # On CPU ranks a gather is a broadcast from each rank, and a scatter a send to each of the others.
         "stoke_fsdp": {"broadcast": (2 * BLOCKS * size, 2), "send": (BLOCKS * (size - 1), 1 - 1 / size)},
         "stoke_fairscale_fsdp": {"allgather": (2 * TENSORS, 2), "reduce_scatter": (1, 1)},
-        "stoke_deepspeed_zero3": {"allgather": (4, 2), "reduce_scatter": (1, 1)},
+        "stoke_deepspeed_zero3": {"allgather": (2 * BLOCKS, 2), "reduce_scatter": (1, 1)},
     }[strategy]
 
 
