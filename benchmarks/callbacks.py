@@ -24,8 +24,8 @@ class Alternates(Blocks):
 
 def measure(args, workload):
     """In milliseconds: the median step without them, and for each pair of steps the time that they add."""
-    every_n = {"every_n": args.every_n, "ranks": []}
-    callbacks = [SyncedLoss(**every_n), EMALoss(**every_n), CheckpointExtras({"run": 1})]
+    # The losses are exchanged and logged in every step. No rank prints.
+    callbacks = [SyncedLoss(every_n=1, ranks=[]), EMALoss(every_n=1, ranks=[]), CheckpointExtras({"run": 1})]
     callbacks += [ParameterCount(ranks=[]), StatusReport(ranks=[])]
     steps, arguments = WARM_UP_STEPS + 2 * args.pairs + 1, {"strategy": args.strategy, "callbacks": callbacks}
     model = train(lambda: Alternates(WORKLOADS[workload]), steps, args.accelerator, **arguments)
@@ -37,7 +37,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=["tiny", "mid", "large"], default=["tiny", "mid"])
     parser.add_argument("--strategy", default="stoke_ddp")
-    parser.add_argument("--every-n", type=int, default=1, help="how often the losses are reported")
     parser.add_argument("--pairs", type=int, default=100)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=2)

@@ -29,10 +29,9 @@ def choose(args):
     found, missing = contenders(args.accelerator)
     if unknown := [p for p in args.only if not any(fnmatchcase(name, p) for name in (*found, *missing))]:
         raise ValueError(f"--only {unknown} matches none of {[*found, *missing]}.")
-    return [
-        [name for name in names if name == BASELINE or any(fnmatchcase(name, pattern) for pattern in args.only)]
-        for names in (found, missing)
-    ]
+    asked = {name for name in (*found, *missing) if any(fnmatchcase(name, pattern) for pattern in args.only)}
+    chosen = {BASELINE, *asked, *map(rival, asked)}
+    return [[name for name in names if name in chosen] for names in (found, missing)]
 
 
 def measure_times(args, workload):
@@ -40,7 +39,7 @@ def measure_times(args, workload):
     (names, missing), runs, workload = choose(args), contenders(args.accelerator)[0], WORKLOADS[workload]
     rounds = {name: [] for name in names}
     for number in range(args.rounds or workload.rounds):
-        # Rivals are neighbours, and each goes first in every other round.
+        # Rivals are close in the list, and each goes first in every other round.
         for name in names[:: -1 if number % 2 else 1]:
             marks = runs[name](workload, WARM_UP_STEPS + workload.steps, args.accelerator)
             rounds[name].append(1000 * statistics.median(b - a for a, b in pairwise(marks[WARM_UP_STEPS - 1 :])))
@@ -86,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--peak-of", nargs="*", choices=WORKLOADS, default=["large", "transformer-110m"])
-    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of the contenders' names")
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of names; their rivals run too")
     parser.add_argument("--rounds", type=int, help="by default the workload's own number")
     parser.add_argument("--accelerator", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--ranks", type=int, help="by default 2 on CPU, and one for each GPU")

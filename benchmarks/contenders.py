@@ -9,17 +9,19 @@ import lightning as L
 import loops
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from running import DISTRIBUTED, train
 
 BASELINE = "ddp"
 # Each of ours, and Lightning's precision of that meaning.
 PRECISIONS = {
     "stoke_amp": "16-mixed",
-    "stoke_bf16": "bf16-mixed",
     "stoke_apex_o1": "16-mixed",
     "stoke_apex_o2": "16-mixed",
+    "stoke_deepspeed": "16-mixed",
+    "stoke_bf16": "bf16-mixed",
     "stoke_deepspeed_bf16": "bf16-mixed",
+    "stoke_apex_o3": "16-true",
 }
 
 
@@ -104,7 +106,7 @@ def contenders(accelerator):
     if accelerator == "cuda":
         fsdp = partial(FSDPStrategy, auto_wrap_policy={torch.nn.Sequential, torch.nn.TransformerEncoderLayer})
         found["fsdp"] = partial(with_trainer, fsdp, prepare=partial(_mixed_in, _ClipsItself))
-        found["deepspeed"] = partial(with_trainer, "deepspeed")
+        found["deepspeed"] = partial(with_trainer, partial(DeepSpeedStrategy, logging_batch_size_per_gpu=1))
         for ours, theirs in PRECISIONS.items():
             found[f"ddp {theirs}"] = partial(with_trainer, BASELINE, precision=theirs)
             found[f"stoke_ddp {ours}"] = partial(with_trainer, "stoke_ddp", precision=ours)

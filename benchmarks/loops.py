@@ -42,8 +42,10 @@ def tuned_ddp(model):
 @contextmanager
 def limit(model):
     """No communication, and this rank's share of the optimizer's work."""
-    by_size = sorted(model.parameters(), key=torch.numel)
-    yield stepping(model, FusedAdamW(by_size[dist.get_rank() :: dist.get_world_size()]))
+    shares = [[] for _ in range(dist.get_world_size())]
+    for param in sorted(model.parameters(), key=torch.numel, reverse=True):
+        min(shares, key=lambda share: sum(map(torch.numel, share))).append(param)
+    yield stepping(model, FusedAdamW(shares[dist.get_rank()]))
 
 
 @contextmanager

@@ -1,8 +1,12 @@
 """The buffers that FSDP reuses on CPU ranks. One that was handed out twice would mix two units' values."""
 
+import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from stoke_lightning.strategies.fsdp.on_cpu import Buffers
+from tests.strategies.test_traffic import WIDTH, Blocks
+from tests.support.training import make_trainer
 
 
 def test_a_buffer_is_reused_only_once_no_view_of_it_is_left():
@@ -25,3 +29,16 @@ def test_buffers_that_are_too_small_or_kept_by_the_user_do_not_pile_up():
     kept = [buffers.take((8,), torch.float32).fill_(number) for number in range(8)]
     assert [tensor.unique().item() for tensor in kept] == list(range(8))
     assert len(buffers.held) == 3
+
+
+def keep_an_array_of_a_weight():
+    model, arrays = Blocks(), []
+    model.blocks[1][0].register_forward_hook(lambda layer, *_: arrays.append(layer.weight.detach().numpy()))
+    with pytest.raises(RuntimeError, match="A NumPy array shares the memory of a gathered weight"):
+        make_trainer("stoke_fsdp", max_epochs=1).fit(model, DataLoader(torch.ones(2, WIDTH)))
+    return arrays[0].copy(), len(arrays)
+
+
+def test_memory_that_numpy_shares_is_not_handed_to_another_weight(ranks):
+    (first, calls), (second, _) = ranks(2)(keep_an_array_of_a_weight)
+    assert calls == 1 and (first == second).all()

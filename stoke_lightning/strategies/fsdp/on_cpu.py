@@ -46,6 +46,11 @@ class HostMemory:
     def _empty(self, param: Any) -> None:
         for whole in param.all_gather_outputs:
             if (storage := whole.untyped_storage()).nbytes():
+                if not storage.resizable():  # the array would go on reading memory that another weight has by then
+                    raise RuntimeError(
+                        "A NumPy array shares the memory of a gathered weight, which is freed after its unit has run. "
+                        "Make the array from a copy: `weight.detach().clone().numpy()`."
+                    )
                 self._spare.append(UntypedStorage(0, device="cpu"))
                 storage._swap_data_ptr_(self._spare[-1])
         while sum(spare.nbytes() for spare in self._spare) > self._room:
