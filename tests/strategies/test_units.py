@@ -417,7 +417,7 @@ def offloads(strategy, precision):
 
     def look(trainer, _):
         holder = trainer.strategy.engine.units[0].holders[0][0]
-        seen.append(holder._params[0].offload_to_cpu if strategy == "stoke_fsdp" else holder.module.move_params_to_cpu)
+        seen.append(holder.params[0].offload_to_cpu if strategy == "stoke_fsdp" else holder.module.move_params_to_cpu)
 
     callbacks = [L.pytorch.callbacks.LambdaCallback(on_train_end=look)]
     return fit(strategy, precision, WINDOWS, settings={"cpu_offload": True}, callbacks=callbacks), seen[0]
