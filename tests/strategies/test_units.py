@@ -222,6 +222,36 @@ def test_ways_to_use_blocks(run, strategy, no_sync, loss):
     assert_matches(plain_loop(loss), run(fit_stack, strategy, loss, settings))
 
 
+class ClearsByName(Model):
+    def __init__(self, recipe, clear):
+        super().__init__(recipe)
+        self.clear = clear
+
+    def optimizer_zero_grad(self, *_):
+        for name, param in self.named_parameters():
+            owner, _, attribute = name.rpartition(".")
+            if param.grad is not None:
+                self.clear(getattr(self.get_submodule(owner), attribute))
+
+
+def to_none(weight):
+    weight.grad = None
+
+
+def to_zero(weight):
+    weight.grad.zero_()
+
+
+def fit_clearing(strategy, precision, clear):
+    return fit(strategy, precision, WINDOWS, model=lambda recipe: ClearsByName(recipe, clear))
+
+
+@pytest.mark.parametrize(("precision", "clear"), [(None, to_none), (None, to_zero), ("stoke_apex_o2", to_none)])
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_gradients_cleared_through_attributes(run, strategy, precision, clear):
+    assert_matches(train(WINDOWS), run(fit_clearing, strategy, precision, clear), precision)
+
+
 def a_penalty_on_parameters(net, rows):
     return net(net.first(rows)).mean() + sum(param.square().sum() for param in net.parameters())
 

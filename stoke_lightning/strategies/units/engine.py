@@ -13,6 +13,7 @@ from stoke_lightning.core.shards import Shard, put_grad
 from stoke_lightning.strategies.pieces import GradientPieces
 from stoke_lightning.strategies.units.cutting import CuttingEngine, UnitOptions
 from stoke_lightning.strategies.units.evaluation import Evaluation
+from stoke_lightning.strategies.units.shown_gradients import ShownGradients
 
 
 class UnitEngine(CuttingEngine):
@@ -22,6 +23,7 @@ class UnitEngine(CuttingEngine):
     def __init__(self, ranks: Ranks, options: UnitOptions, **kwargs: Any) -> None:
         super().__init__(ranks, options, **kwargs)
         self._gradients = GradientPieces(borrowed=self.lends_gradients, kept_by_user=options.manual)
+        self._shown = ShownGradients()
         self._unchecked = False
         # Parameters whose `.grad` is this rank's whole gradient, and not yet a reduced piece.
         self._held_back: set[Tensor] = set()
@@ -47,7 +49,9 @@ class UnitEngine(CuttingEngine):
     def after_forward(self, backward_follows: bool) -> None:
         super().after_forward(backward_follows)
         self._calls.open_root = None
-        if not backward_follows:
+        if backward_follows:
+            self._shown.show(self.units[0].placed or {})
+        else:
             self._rest()
 
     @property
@@ -64,6 +68,7 @@ class UnitEngine(CuttingEngine):
 
     def _rest(self) -> None:
         """Leave a forward pass that no backward follows."""
+        self._shown.take_back()
         if self.units[0].placed is not None:
             self._audit.check_remembered()
             self.end_forward()
@@ -75,6 +80,7 @@ class UnitEngine(CuttingEngine):
         self.settle()
 
     def backward(self, run: Callable[[], None]) -> None:
+        self._shown.take_back()
         root = self.units[0]
         if root.placed is None:
             self._open_root()
