@@ -116,5 +116,5 @@ def contenders(accelerator):
 
 def rival(name):
     """The contender that this one has to match, besides the baseline."""
-    precision = name.removeprefix("stoke_ddp ")
+    precision = name.partition(" ")[2]
     return f"ddp {PRECISIONS[precision]}" if precision in PRECISIONS else hand_written(name)
