@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from itertools import pairwise
+from itertools import pairwise, product
 
 from contenders import now
 from running import describe_machine, on_fresh_ranks, print_row, train
@@ -11,6 +11,8 @@ from workloads import WORKLOADS, Blocks
 from stoke_lightning.callbacks import CheckpointExtras, EMALoss, ParameterCount, StatusReport, SyncedLoss
 
 WARM_UP_STEPS = 4
+# By the kind of step, the `every_n` that makes every step one.
+STEPS = {"between reports": 10**9, "with a report": 1}
 
 
 class Alternates(Blocks):
@@ -22,11 +24,10 @@ class Alternates(Blocks):
         self.trainer.callbacks = [] if index % 2 else self.callbacks
 
 
-def measure(args, workload):
+def measure(args, workload, every_n):
     """In milliseconds: the median step without them, and for each pair of steps the time that they add."""
-    # The losses are exchanged and logged in every step. No rank prints.
-    callbacks = [SyncedLoss(every_n=1, ranks=[]), EMALoss(every_n=1, ranks=[]), CheckpointExtras({"run": 1})]
-    callbacks += [ParameterCount(ranks=[]), StatusReport(ranks=[])]
+    callbacks = [SyncedLoss(every_n=every_n, ranks=[]), EMALoss(every_n=every_n, ranks=[])]  # no rank prints
+    callbacks += [CheckpointExtras({"run": 1}), ParameterCount(ranks=[]), StatusReport(ranks=[])]
     steps, arguments = WARM_UP_STEPS + 2 * args.pairs + 1, {"strategy": args.strategy, "callbacks": callbacks}
     model = train(lambda: Alternates(WORKLOADS[workload]), steps, args.accelerator, **arguments)
     times = [1000 * (b - a) for a, b in pairwise(model.marks[WARM_UP_STEPS:])]
@@ -42,11 +43,11 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
     print(f"{args.strategy} on {args.ranks} ranks; {describe_machine(args.accelerator)}", end="\n\n")
-    print_row("Workload", "Step, ms", "Added, ms (quartiles)", "Share", header=True)
-    for workload in args.workloads:
-        step, added = on_fresh_ranks(args.ranks, measure, args, workload)[0]
+    print_row("Workload", "Step", "Without them, ms", "Added, ms (quartiles)", "Share", header=True)
+    for workload, (kind, every_n) in product(args.workloads, STEPS.items()):
+        step, added = on_fresh_ranks(args.ranks, measure, args, workload, every_n)[0]
         low, median, high = statistics.quantiles(added)
-        print_row(workload, f"{step:.1f}", f"{median:.2f} ({low:.2f} to {high:.2f})", f"{median / step:.1%}")
+        print_row(workload, kind, f"{step:.1f}", f"{median:.2f} ({low:.2f} to {high:.2f})", f"{median / step:.1%}")
 
 
 if __name__ == "__main__":
