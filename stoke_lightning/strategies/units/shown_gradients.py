@@ -13,6 +13,7 @@ class ShownGradients:
 
     def __init__(self) -> None:
         self._shown: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf", module=__name__)
 
     def show(self, weights: Mapping[Tensor, Tensor]) -> None:
         for param, weight in weights.items():
@@ -21,14 +22,10 @@ class ShownGradients:
                 self._shown.append((param, weight, weight.grad))
 
     def take_back(self) -> None:
-        if not self._shown:
-            return
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
-            for param, weight, shown in self._shown:
-                if weight.grad is None:
-                    param.grad = None
-                elif weight.grad is not shown:
-                    put_grad(param, weight.grad)
-                weight.grad = None
+        for param, weight, shown in self._shown:
+            if weight.grad is None:
+                param.grad = None
+            elif weight.grad is not shown:
+                put_grad(param, weight.grad)
+            weight.grad = None
         self._shown = []
