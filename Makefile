@@ -3,8 +3,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 BENCH_READY := .venv/.bench-ready
 OFFLINE := build/offline
+XLA_ENV := .venv-xla
 
 .PHONY: setup horovod demo test lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
+.PHONY: setup-xla test-xla test-install
 
 setup: $(READY)
 
@@ -25,10 +27,43 @@ demo: $(READY)
 test: horovod
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# torch-xla needs an older torch than .venv has. conda-forge's CPU build of it is a small download, and pip's is not.
+$(XLA_ENV)/.ready: pyproject.toml constraints.txt
+	@test -x $(XLA_ENV)/bin/pip || command -v micromamba >/dev/null || { \
+		echo "This needs micromamba. Or use an environment of your own: make test-xla XLA_PYTHON=... (docs/xla.md)"; \
+		exit 1; }
+	test -x $(XLA_ENV)/bin/pip || micromamba create -y -q --no-pyc -p "$(CURDIR)/$(XLA_ENV)" \
+		--override-channels -c conda-forge python=3.12 "pytorch=2.9.*=cpu_generic*" numpy pip
+	grep -v '^torch==' constraints.txt > $(XLA_ENV)/constraints.txt
+	$(XLA_ENV)/bin/pip install -q --no-compile -c $(XLA_ENV)/constraints.txt -e ".[xla,demo]" psutil pytest pytest-timeout
+	touch $@
+
+setup-xla: $(XLA_ENV)/.ready
+
+# It is also the oldest torch that the package allows, so a few of the main tests follow.
+ON_OLDEST_TORCH := \
+	$(foreach name,single ddp oss_sddp fsdp fairscale_fsdp, \
+		"tests/strategies/test_oracle.py::test_every_pair[stoke_$(name)-stoke_apex_o2-adamw-clip]") \
+	$(foreach name,oss_sddp fsdp,$(foreach format,file folder, \
+		"tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read[stoke_$(name)-$(format)]")) \
+	"tests/strategies/test_oracle.py::test_on_other_world_sizes[1-stoke_fsdp-None-sgd]" \
+	"tests/loop/test_habits.py::test_a_loss_that_leads_through_another_objects_model[fsdp]" \
+	tests/strategies/test_host_buffers.py
+
+# The variables keep torch-xla from asking a cloud's metadata server. It links to libpython, which it does not find alone.
+test-xla: $(if $(XLA_PYTHON),,setup-xla)
+	TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PJRT_DEVICE=CPU \
+	$(or $(XLA_PYTHON),LD_LIBRARY_PATH="$(CURDIR)/$(XLA_ENV)/lib" $(XLA_ENV)/bin/python) \
+		-m pytest -p tests.xla.early --all-variants tests/xla $(ON_OLDEST_TORCH) $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) tools/check_install.sh
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 $(BENCH_READY): $(READY)
 	$(BIN)/pip install $(PIP_ARGS) -c constraints.txt -e ".[bench]"
@@ -59,7 +94,7 @@ $(OFFLINE): $(wildcard build/wheels/*.whl)
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/$(OFFLINE)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 test-gpu: $(OFFLINE)
-	$(PYTHON) -m pytest tests/test_gpu.py --require-gpu $(ARGS)
+	$(PYTHON) -m pytest tests/gpu --require-gpu $(ARGS)
 
 bench-gpu: $(OFFLINE)
 	$(PYTHON) benchmarks/compare.py --accelerator cuda $(ARGS)

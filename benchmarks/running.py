@@ -16,8 +16,11 @@ import torch
 import torch.distributed as dist
 
 from stoke_lightning.registry import STRATEGIES
+from stoke_lightning.strategies.distributed import DistributedStrategy
 
-DISTRIBUTED = [name for name in STRATEGIES if name != "stoke_single"]
+DISTRIBUTED = [
+    name for name, make in STRATEGIES.items() if issubclass(getattr(make, "func", make), DistributedStrategy)
+]
 TIMEOUT = timedelta(minutes=30)
 MIB = 2**20
 

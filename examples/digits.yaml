@@ -1,6 +1,13 @@
+# stoke fit --config examples/digits.yaml
 seed_everything: 0
 model:
-  lr: 1e-2
+  class_path: digits.Classifier  # digits.py lies beside this file
+  init_args:
+    lr: 1e-2
+data:
+  class_path: digits.Digits
+  init_args:
+    batch_size: 32  # of one rank
 trainer:
   strategy: stoke_oss_sddp
   precision: stoke_apex

@@ -34,6 +34,13 @@ _RETIRED = {
     "force_input_to_fp32": "inputs are cast to the type of the weights, so leave it out",
     "no_broadcast_optim_state": "checkpoints always hold the whole optimizer state, so leave it out",
     "allgather_bucket_size": "DeepSpeed gathers each flat buffer in one collective, so leave it out",
+    "process_group_reduce_scatter": "gradients travel in the Trainer's group, so leave it out",
+    "compute_device": "use the Trainer's accelerator and devices",
+    "devices": "use Trainer(devices=...)",
+    "state_dict_device": "use stoke_lightning.full_weights(module, device=...)",
+    "state_dict_on_rank_0_only": "a save fetches one tensor at a time, so leave it out",
+    "allow_reset_parameters": "build the model in `configure_model` or on the meta device",
+    "deferred_batch_norm": "BatchNorm takes the statistics of each chunk; pass chunks=1 for those of the batch",
     "verbose": "use the StatusReport callback",
     "progressive_layer_drop": "DeepSpeed removed it; skip layers in the model, alike on every rank",
     "aio": "it tunes NVMe offload, which is not available; use offload_optimizer='cpu'",
@@ -55,7 +62,7 @@ def checked(init: F) -> F:
         for name in kwargs:
             if name not in known:
                 retired = name in _RETIRED and not isinstance(self, Callback)
-                hint = f" It is not needed: {_RETIRED[name]}." if retired else suggest(name, known)
+                hint = f" It is retired: {_RETIRED[name]}." if retired else suggest(name, known)
                 listing = f"Its settings are: {', '.join(known)}." if known else "It has no settings."
                 raise TypeError(f"{type(self).__name__} has no setting {name!r}.{hint} {listing}")
         init(self, *args, **kwargs)

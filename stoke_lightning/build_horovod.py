@@ -49,6 +49,17 @@ def _compiler() -> str:
     return os.environ.get("CXX") or "g++"
 
 
+def _nccl_of_torch(scratch: Path) -> dict[str, str]:
+    """The copy that pip installed for torch, unless the user names one. It lacks the name that linkers look for."""
+    found = (Path(folder, "nvidia", "nccl") for folder in sys.path)
+    home = next((folder for folder in found if (folder / "include" / "nccl.h").exists()), None)
+    if home is None or any(name.startswith("HOROVOD_NCCL_") for name in os.environ):
+        return {}
+    (scratch / "libnccl.so").symlink_to(home / "lib" / "libnccl.so.2")
+    places = {"INCLUDE": home / "include", "LIB": scratch, "LINK": "SHARED"}
+    return {f"HOROVOD_NCCL_{name}": str(value) for name, value in places.items()}
+
+
 def _environment(scratch: Path, nccl: bool, jobs: int) -> dict[str, str]:
     compiler = scratch / "c++"
     # The flag comes last, to override Horovod's. Not when nvcc is the caller: its kernels include nothing of torch.
@@ -59,7 +70,7 @@ def _environment(scratch: Path, nccl: bool, jobs: int) -> dict[str, str]:
     return {
         **os.environ,
         **{f"HOROVOD_{switch}": "1" for switch in switches},
-        **({"HOROVOD_GPU_OPERATIONS": "NCCL"} if nccl else {}),
+        **({"HOROVOD_GPU_OPERATIONS": "NCCL", **_nccl_of_torch(scratch)} if nccl else {}),
         "CXX": str(compiler),
         "MAKEFLAGS": f"-j{jobs}",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",

@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning import hooks
 from stoke_lightning._lightning.checkpoints import around_saves, load_into_compiled_parts
 from stoke_lightning._settings import suggest
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
@@ -20,11 +21,14 @@ from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 from stoke_lightning.strategies.checkpointing import saving
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
+from stoke_lightning.strategies.dp import StokeDPStrategy
 from stoke_lightning.strategies.fairscale_fsdp import StokeFairScaleFSDPStrategy
 from stoke_lightning.strategies.fsdp import StokeFSDPStrategy
 from stoke_lightning.strategies.horovod import StokeHorovodStrategy
 from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
+from stoke_lightning.strategies.pipe import StokePipeStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
+from stoke_lightning.strategies.xla import StokeXLAStrategy
 
 T = TypeVar("T")
 
@@ -38,6 +42,9 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "stoke_horovod": StokeHorovodStrategy,
     "stoke_deepspeed": StokeDeepSpeedStrategy,
     **{f"stoke_deepspeed_zero{stage}": partial(StokeDeepSpeedStrategy, stage=stage) for stage in (1, 2, 3)},
+    "stoke_dp": StokeDPStrategy,
+    "stoke_pipe": StokePipeStrategy,
+    "stoke_xla": StokeXLAStrategy,
 }
 PRECISIONS: dict[str, Callable[[], Precision]] = {
     "stoke_amp": StokeAMPPrecision,
@@ -62,6 +69,18 @@ REFUSED_PAIRS = {
     for strategy in STRATEGIES
     if strategy.startswith("stoke_deepspeed")
 }
+REFUSED_PAIRS |= {
+    ("stoke_xla", name): "TPUs have no fp16 arithmetic, and XLA's autocast has only bf16. Use precision='stoke_bf16'."
+    for name in ("16-mixed", "16-true", *PRECISIONS)
+    if name not in ("stoke_bf16", "stoke_apex_o0", "stoke_deepspeed_bf16")
+}
+REFUSED_PAIRS |= {
+    ("stoke_xla", name): f"{reason}. Use precision='stoke_bf16', which keeps the weights in fp32."
+    for name, reason in [
+        ("stoke_deepspeed_bf16", "master weights are not available under XLA"),
+        ("bf16-true", "XLA rounds at other places than torch, so bf16 weights drift from those of a plain loop"),
+    ]
+}
 _ENTRY_POINT_GROUPS = {"strategy": "stoke_lightning.strategies", "precision": "stoke_lightning.precision"}
 
 
@@ -69,8 +88,9 @@ def register() -> None:
     for name, strategy in STRATEGIES.items():
         description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
         StrategyRegistry.register(name, strategy, description=description, override=True)
-    _lightning.extend_trainer(_resolve, _check_pair, StokePrecision)
-    around_saves(saving)
+    _lightning.extend_trainer(_resolve, check_pair, StokePrecision)
+    hooks.install()
+    around_saves(hooks.saving, saving)
     load_into_compiled_parts()
 
 
@@ -84,8 +104,9 @@ def _resolve(arguments: dict[str, Any]) -> None:
         elif name.startswith("stoke_"):  # someone else's, in Lightning's registry
             strategy = StrategyRegistry.get(name)
         arguments["strategy"] = strategy
-    if isinstance(strategy, StokeSingleStrategy) and arguments["devices"] == "auto":
-        arguments["devices"] = 1
+    if isinstance(strategy, StokeStrategy):
+        arguments["devices"] = strategy.choose_devices(arguments["devices"])
+        arguments["accelerator"] = strategy.choose_accelerator(arguments["accelerator"])
 
     flag, plugins = arguments["precision"], arguments["plugins"]
     plugins = [] if plugins is None else list(plugins) if isinstance(plugins, Iterable) else [plugins]
@@ -154,7 +175,7 @@ def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: typ
     return None
 
 
-def _check_pair(strategy: Strategy) -> None:
+def check_pair(strategy: Strategy) -> None:
     precision = strategy.precision_plugin
     if not isinstance(strategy, StokeStrategy):
         if isinstance(precision, StokePrecision) and not holds_whole_module(strategy):

@@ -4,12 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from stoke_lightning import _lightning
+from stoke_lightning._settings import norm_order
+from stoke_lightning.callbacks.compression import uncompressed
 from stoke_lightning.callbacks.weight_ema import WeightEMA
+from stoke_lightning.core import norms
 from stoke_lightning.core.engine import RUNNING, Engine
+from stoke_lightning.core.names import uncompiled
+from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.whole import stand_ins, whole_weights
 from stoke_lightning.strategies.base import StokeStrategy
 
@@ -26,14 +31,11 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
             changes are kept, so make them on every rank.
         device: Where the weights go; by default the rank's device. Pass "cpu" to save a model that does not fit there.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"`full_weights` takes a module, and was given a {type(module).__name__}.")
-    module = getattr(module, "_orig_mod", module)  # as `torch.compile` returned it
-    engine = next((engine for engine in RUNNING if any(inner is module for inner in engine.module.modules())), None)
+    module, engine = _find("full_weights", module)
     root = module if engine is None else engine.module
-    _meet(engine)
     averages = _averages(root) if ema else None
     with ExitStack() as stack:
+        stack.enter_context(uncompressed(_callbacks(root)))
         if engine is not None:
             stack.enter_context(whole_weights(engine, averages, torch.device(device or engine.ranks.device)))
             _report_the_masters_type(engine, stack)
@@ -45,20 +47,48 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
         yield
 
 
+def weight_norm(module: nn.Module, norm_type: float = 2.0) -> Tensor:
+    """The norm of all master weights of a module, with tied ones once. During a sharded run every rank must call it.
+
+    Args:
+        module: The `LightningModule`, or any module inside it.
+        norm_type: The order of the norm; may be `inf`.
+    """
+    order = norm_order("norm_type", norm_type)
+    module, engine = _find("weight_norm", module)
+    with uncompressed(_callbacks(module if engine is None else engine.module)):
+        params = [param for param in module.parameters() if param.is_floating_point() or param.is_complex()]
+        if engine is None or engine.aside:
+            engine = Engine(Ranks(params[0].device if params else torch.device("cpu")))
+            engine.describe(module)
+        each = norms.weight_norms(engine.view, [engine.view[param] for param in params], order)
+    return torch.linalg.vector_norm(each, order) if params else each.sum()
+
+
 def _trainer_of(module: nn.Module) -> Trainer | None:
     return _lightning.trainer_of(module) if isinstance(module, LightningModule) else None
 
 
-def _meet(engine: Engine | None) -> None:
+def _find(call: str, module: nn.Module) -> tuple[nn.Module, Engine | None]:
+    """The module and the engine that runs it. If that is sharded, check that all ranks are in this call."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"`{call}` takes a module, and was given a {type(module).__name__}.")
+    module = uncompiled(module)
+    engine = next((engine for engine in RUNNING if any(inner is module for inner in engine.module.modules())), None)
     if engine is not None and engine.view.sharded and not engine.aside:
         trainer = _trainer_of(engine.module)
         if trainer is not None and isinstance(trainer.strategy, StokeStrategy):
-            trainer.strategy.meet("`full_weights`")
+            trainer.strategy.meet(f"`{call}`")
+    return module, engine
+
+
+def _callbacks(module: nn.Module) -> list[Callback]:
+    trainer = _trainer_of(module)
+    return [] if trainer is None else _lightning.callbacks_of(trainer)
 
 
 def _averages(module: nn.Module) -> dict[Tensor, Tensor]:
-    trainer = _trainer_of(module)
-    for callback in [] if trainer is None else vars(trainer)["callbacks"]:
+    for callback in _callbacks(module):
         if isinstance(callback, WeightEMA):
             return callback._averages()
     raise ValueError(

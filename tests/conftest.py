@@ -4,6 +4,10 @@ from collections import defaultdict
 import pytest
 import torch
 
+# Where torch-xla is installed, every Trainer would otherwise ask a cloud's metadata server about TPUs.
+os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8", PJRT_DEVICE="CPU")
+collect_ignore = ["xla"]  # `make test-xla` names that folder
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import warm  # noqa: E402

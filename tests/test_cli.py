@@ -128,10 +128,12 @@ def test_checkpoint_settings_survive_a_printed_config(parse, capsys, tmp_path):
 @pytest.mark.parametrize("overrides", ["{}", CLASS_PATHS], ids=["names", "class paths"])
 def test_a_printed_config_gives_the_same_run_in_a_fresh_process(overrides, tmp_path):
     (tmp_path / "overrides.yaml").write_text(overrides)
-    command = (sys.executable, scripts.ROOT / "examples/digits_cli.py", "fit")
+    (tmp_path / "command.py").write_text("import runpy; runpy.run_module('stoke_lightning', run_name='__main__')")
+    command = (sys.executable, tmp_path / "command.py", "fit")  # a script starts warm, and `-m` does not
     arguments = ("--config", scripts.ROOT / "examples/digits.yaml", "--config=overrides.yaml", "--trainer.max_epochs=1")
     printed = scripts.run(*command, *arguments, "--print_config", cwd=tmp_path).stdout
     (tmp_path / "printed.yaml").write_text(printed)
+    (tmp_path / "digits.py").symlink_to(scripts.ROOT / "examples/digits.py")  # for its class paths
     assert len(yaml.safe_load(printed)["trainer"]["callbacks"]) == 6
 
     for run in (arguments, ("--config=printed.yaml",)):

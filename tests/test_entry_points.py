@@ -1,44 +1,29 @@
-"""Another package adds names. It is built and installed by pip, into a folder of the test's own."""
+"""Another package, examples/plugin, adds names. It is built and installed by pip, into a folder of the test's own."""
 
+import shutil
 import sys
 
 import pytest
 
 from tests.support import scripts
+from tests.support.examples import as_a_clone, commands, execute
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.training import Model, assert_matches, make_trainer
 
-PYPROJECT = """
-[project]
-name = "acme-plugins"
-version = "1"
-
-[project.entry-points."stoke_lightning.strategies"]
-acme_max_norm = "acme_plugins:MaxNorm"
+# They go at the end of the example's pyproject.toml, among its strategies.
+MORE_NAMES = """
 stoke_acme = "acme_plugins:MaxNorm"
 acme_broken = "acme_missing:Strategy"
 acme_wrong_kind = "acme_plugins:small_scale"
-
-[project.entry-points."stoke_lightning.precision"]
-acme_small_scale = "acme_plugins:small_scale"
-"""
-MODULE = """
-from stoke_lightning import StokeAMPPrecision, StokeSingleStrategy
-
-class MaxNorm(StokeSingleStrategy):
-    def __init__(self):
-        super().__init__(clip_norm_type="inf")
-
-def small_scale():
-    return StokeAMPPrecision(static_scale=64)
 """
 
 
 @pytest.fixture(scope="module", autouse=True)
 def installed(tmp_path_factory):
     source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    (source / "pyproject.toml").write_text(PYPROJECT)
-    (source / "acme_plugins.py").write_text(MODULE)
+    shutil.copytree(scripts.ROOT / "examples/plugin", source, dirs_exist_ok=True)
+    with open(source / "pyproject.toml", "a") as file:
+        file.write(MORE_NAMES)
     options = ("--no-index", "--no-deps", "--no-build-isolation", "--target", target)
     scripts.run(sys.executable, "-m", "pip", "install", *options, source)
     with pytest.MonkeyPatch.context() as patch:
@@ -51,6 +36,13 @@ def test_its_names_train():
     trainer.fit(model)
     assert (type(trainer.strategy).__name__, trainer.scaler.get_scale()) == ("MaxNorm", 64)
     assert_matches(train(Recipe(clip=0.05, clip_by=float("inf"))), [snapshot(model.net)], "stoke_amp")
+
+
+def test_the_command_of_the_examples_readme(tmp_path):
+    install, fit = commands("A plugin")
+    assert (as_a_clone(tmp_path) / install[-1] / "pyproject.toml").exists()
+    seen = execute(tmp_path, *fit, "--trainer.max_epochs=1")
+    assert (seen["strategy"], seen["precision"]) == ("stoke_single", "stoke_amp") and seen["accuracy"] > 0.7
 
 
 @pytest.mark.parametrize(

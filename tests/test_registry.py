@@ -94,7 +94,7 @@ def test_wrong_names_and_pairs(arguments, message):
         (stoke.StokeDDPStrategy, {"ddp_kwargs": {"static_graph": True}}, "strategy's own setting"),
         (stoke.StokeDDPStrategy, {"auto_mpi_discovery": True}, "MPIEnvironment"),
         (stoke.StokeDDPStrategy, {"convert_to_sync_batch_norm": True}, r"Trainer\(sync_batchnorm=True\)"),
-        (stoke.StokeOSSStrategy, {"force_broadcast_object": True}, "'force_broadcast_object'. It is not needed"),
+        (stoke.StokeOSSStrategy, {"force_broadcast_object": True}, "'force_broadcast_object'. It is retired"),
         (stoke.StokeOSSSDDPStrategy, {"bucket_cap_mb": 1}, "no setting 'bucket_cap_mb'.*reduce_buffer_size"),
         (stoke.StokeOSSSDDPStrategy, {"reduce_buffer_size": 1.5}, "whole number"),
         (stoke.StokeOSSSDDPStrategy, {"reduce_buffer_size": 8, "reduce_fp16": True}, "reduce_buffer_size=0"),
@@ -158,6 +158,7 @@ def test_a_subclass_may_add_settings():
         ("stoke_fairscale_fsdp", "fairscale", "pip install fairscale"),
         ("stoke_horovod", "horovod", "python -m stoke_lightning.build_horovod"),
         ("stoke_deepspeed", "deepspeed", 'pip install "deepspeed'),
+        ("stoke_xla", "torch_xla", 'pip install "torch-xla'),
     ],
 )
 def test_a_missing_engine_says_how_to_install_it(monkeypatch, strategy, package, command):
@@ -178,6 +179,8 @@ def test_the_docs_table_of_pairs_is_the_registrys_and_the_trainers():
     pairs = product(registry.STRATEGIES, [*registry.PRECISIONS, *registry.LIGHTNING_PRECISIONS])
     assert table == {pair: "no" if pair in registry.REFUSED_PAIRS else "yes" for pair in pairs}
     for (strategy, precision), allowed in table.items():
+        if strategy == "stoke_xla":  # tests/xla builds these Trainers, where torch-xla is installed
+            continue
         with nullcontext() if allowed == "yes" else pytest.raises(ValueError, match="cannot run with precision"):
             trainer(strategy=strategy, precision=precision)
 
@@ -187,7 +190,14 @@ def test_the_docs_list_every_name_and_setting():
 
     docs = "".join(path.read_text() for path in (scripts.ROOT / "docs").glob("*.md"))
     words = set(re.findall(r"\w[\w-]*", " ".join(re.findall(r"`([^`\n]+)`", docs))))
-    classes = [getattr(module, name) for module in (stoke, callbacks) for name in module.__all__ if name[0].isupper()]
+    modules = stoke, callbacks, stoke.data
+    classes = [getattr(module, name) for module in modules for name in module.__all__ if name[0].isupper()]
     wanted = {*registry.STRATEGIES, *registry.PRECISIONS, *registry.LIGHTNING_PRECISIONS}
     wanted |= {name for cls in classes for name in (cls.__name__, *_settings_of(cls))}
+    wanted |= {name for module in modules for name in module.__all__}
     assert wanted - words == set()
+
+
+def test_one_table_lists_every_callback():
+    table = (scripts.ROOT / "docs/callbacks.md").read_text().split("\n## ")[0]
+    assert {name for name in callbacks.__all__ if f"`{name}`" not in table} == {"PerfData", "register_global_callback"}

@@ -1,6 +1,7 @@
 """The one package that touches Lightning's private API."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -12,7 +13,7 @@ from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT_STR, _
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.fabric.utilities.distributed import _destroy_dist_connection as destroy_process_group
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, Precision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -23,6 +24,18 @@ __all__ = ["destroy_process_group", "optimizers_to_device"]
 _MISSING = object()
 
 
+def extend(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """For good, put a wrapper in the place of a function of a class or module. It gets that function first."""
+    original = inspect.unwrap(getattr(owner, name), stop=lambda function: not hasattr(function, "stoke"))
+
+    @wraps(original)
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(extended)["stoke"] = True  # so that a reload replaces this wrapper, and does not wrap it
+    setattr(owner, name, extended)
+
+
 def extend_trainer(
     resolve: Callable[[dict[str, Any]], None], check: Callable[[Strategy], None], precision_type: type
 ) -> None:
@@ -30,19 +43,15 @@ def extend_trainer(
 
     Lightning has no precision registry, and checks `precision=` against a fixed `Literal`.
     """
-    original = inspect.unwrap(_AcceleratorConnector.__init__, stop=lambda function: not hasattr(function, "stoke"))
-    signature = inspect.signature(original)
 
-    @wraps(original)
-    def init(*args: Any, **kwargs: Any) -> None:
-        bound = signature.bind(*args, **kwargs)
+    def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
         resolve(bound.arguments)
         original(**bound.arguments)
         check(args[0].strategy)
 
-    vars(init)["stoke"] = True  # so that a reload replaces this wrapper, and does not wrap it
-    _AcceleratorConnector.__init__ = init  # type: ignore[method-assign]
+    extend(_AcceleratorConnector, "__init__", init)
 
     # LightningCLI parses `precision` by its annotation. The decorated constructor shares this dict.
     annotations = inspect.unwrap(Trainer.__init__).__annotations__
@@ -66,11 +75,21 @@ def given_precision(strategy: Strategy) -> Precision | None:
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
-    return module._trainer
+    """None also for the plain module of an own loop."""
+    return getattr(module, "_trainer", None)
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The Trainer does not declare the attribute; a connector sets it."""
+    return vars(trainer)["callbacks"]
 
 
 def layer_sync(strategy: Strategy) -> LayerSync | None:
     return getattr(strategy, "_layer_sync", None)
+
+
+def set_layer_sync(strategy: Strategy, sync: LayerSync) -> None:
+    vars(strategy)["_layer_sync"] = sync
 
 
 def set_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
@@ -149,8 +168,32 @@ def is_logging_step(trainer: Trainer) -> bool:
     return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
 
 
+def logging_step(trainer: Trainer) -> int:
+    """The loggers' axis: the accumulation windows that are over, or under manual optimization the batches."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def batch_index(trainer: Trainer, *, in_epoch: bool = True) -> int:
+    """Of the latest training batch: within its epoch, or among all."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.batch_idx if in_epoch else loop.total_batch_idx
+
+
 def log_metrics(trainer: Trainer, metrics: dict[str, Any], *, after_step: bool = False) -> None:
     """Write to the loggers now, on Lightning's step axis. `after_step`: the loop has counted the last step already."""
-    step = max(trainer.fit_loop.epoch_loop._batches_that_stepped - after_step, 0)
+    step = max(logging_step(trainer) - after_step, 0)
     row: dict[str, Any] = {**metrics, "epoch": trainer.current_epoch}
     trainer._logger_connector.log_metrics(row, step)
+
+
+def ends_window(trainer: Trainer) -> bool:
+    """Whether the current training batch is the last of its accumulation window."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def expected_logging_steps(trainer: Trainer) -> float:
+    """Where `logging_step` ends in this fit, or infinity."""
+    steps = trainer.estimated_stepping_batches
+    if steps == trainer.max_steps and not trainer.lightning_module.automatic_optimization:
+        steps /= max(len(trainer.optimizers), 1)  # `max_steps` counts the steps of every optimizer
+    return math.inf if steps < 0 else steps

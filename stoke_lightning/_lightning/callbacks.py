@@ -11,7 +11,7 @@ from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning._lightning import overriding_class
+from stoke_lightning._lightning import callbacks_of, overriding_class
 from stoke_lightning.core.weighting import KEY, checked_weight, weighted_row
 
 
@@ -20,7 +20,7 @@ def averages_weights(callback: Callback) -> bool:
 
 
 def correct_callbacks(trainer: Trainer, until: ExitStack) -> None:
-    callbacks = vars(trainer)["callbacks"]
+    callbacks = callbacks_of(trainer)
     if any(isinstance(callback, BaseFinetuning) for callback in callbacks):
         until.enter_context(overriding_class(BaseFinetuning, filter_on_optimizer=staticmethod(_not_in)))
     if any(isinstance(callback, LearningRateFinder) for callback in callbacks):

@@ -1,42 +1,37 @@
 """Reaching into how the Trainer saves and loads, where it has no hooks."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core import saving
-from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.strategies import Strategy
 
-from stoke_lightning._lightning import overriding, overriding_class
+from stoke_lightning._lightning import extend, overriding, overriding_class
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.core.names import with_keys_of
 
 
-def around_saves(context: Callable[[Trainer], AbstractContextManager[None]]) -> None:
-    """Enter `context` around each `Trainer.save_checkpoint`, which calls no hook before it collects the tensors."""
-    original = inspect.unwrap(Trainer.save_checkpoint, stop=lambda function: not hasattr(function, "stoke"))
+def around_saves(*contexts: Callable[[Trainer, Any], AbstractContextManager[None]]) -> None:
+    """Enter them around each `Trainer.save_checkpoint`, which calls no hook before it collects the tensors."""
 
-    @wraps(original)
-    def save_checkpoint(self: Trainer, *args: Any, **kwargs: Any) -> None:
-        with context(self):
-            original(self, *args, **kwargs)
+    def save_checkpoint(original: Callable[..., None], self: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context(self, filepath))
+            original(self, filepath, *args, **kwargs)
 
-    vars(save_checkpoint)["stoke"] = True
-    Trainer.save_checkpoint = save_checkpoint  # type: ignore[method-assign]
+    extend(Trainer, "save_checkpoint", save_checkpoint)
 
 
 def load_into_compiled_parts() -> None:
     """Let `load_from_checkpoint` give the plain keys of our files to a module that compiles a part of itself."""
-    original = inspect.unwrap(saving._load_state, stop=lambda function: not hasattr(function, "stoke"))
 
-    @wraps(original)
-    def load_state(cls: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def load_state(original: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         if KEY not in checkpoint or not issubclass(cls, LightningModule):
             return original(cls, checkpoint, *args, **kwargs)
         load = cls.load_state_dict
@@ -47,12 +42,24 @@ def load_into_compiled_parts() -> None:
         with overriding_class(cls, load_state_dict=load_state_dict):
             return original(cls, checkpoint, *args, **kwargs)
 
-    vars(load_state)["stoke"] = True
-    saving._load_state = load_state
+    extend(saving, "_load_state", load_state)
 
 
 def given_checkpoint_io(strategy: Strategy) -> CheckpointIO | None:
     return strategy._checkpoint_io
+
+
+def wait_for_saves(strategy: Strategy) -> None:
+    """Return when no checkpoint is being written in the background. Every rank must call it."""
+    plugin: Any = given_checkpoint_io(strategy)
+    if isinstance(plugin, AsyncCheckpointIO):
+        if plugin._executor is not None:
+            plugin._executor.submit(int).result()  # it has one thread
+        strategy.barrier()
+        if plugin._error:
+            raise plugin._error
+    elif hasattr(plugin, "wait"):
+        plugin.wait()
 
 
 def save_as(callback: ModelCheckpoint, trainer: Trainer) -> str:

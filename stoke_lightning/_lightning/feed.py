@@ -49,6 +49,7 @@ class Feed:
         iterator, before = self._combined._iterator, {} if self._waiting else self._with_random(is_open=False)
         with overriding(self._combined, _flattened=self._cursors), ExitStack() as stack:
             for cursor in self._cursors:
+                cursor.epoch = epoch
                 stack.enter_context(overriding(cursor, opens_epoch=True))
             yield
         if self._combined._iterator is not iterator:

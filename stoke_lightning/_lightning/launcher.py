@@ -14,7 +14,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stoke_lightning._lightning import overriding
+from stoke_lightning._lightning import callbacks_of, overriding
 
 
 class _ReturningLauncher(_MultiProcessingLauncher):
@@ -62,13 +62,15 @@ class _ReturningLauncher(_MultiProcessingLauncher):
 def _returning_callbacks(trainer: Trainer) -> dict[tuple[str, int], Any]:
     """By class and position within it, since `configure_callbacks` adds callbacks in the worker alone."""
     found: dict[tuple[str, int], Any] = {}
-    for callback in vars(trainer)["callbacks"]:
+    for callback in callbacks_of(trainer):
         if hasattr(callback, "worker_results"):
             name = type(callback).__qualname__
             found[name, sum(other == name for other, _ in found)] = callback
     return found
 
 
-def return_worker_results(strategy: DDPStrategy) -> None:
-    if isinstance(strategy.launcher, _MultiProcessingLauncher):
-        strategy._launcher = _ReturningLauncher(strategy, strategy.launcher._start_method)
+class ReturnsWorkerResults(DDPStrategy):
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if isinstance(self.launcher, _MultiProcessingLauncher):
+            self._launcher = _ReturningLauncher(self, self.launcher._start_method)

@@ -17,7 +17,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from torch import Tensor
 from torchmetrics import Metric
 
-from stoke_lightning._lightning import wrap
+from stoke_lightning._lightning import callbacks_of, wrap
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.roll_call import Favour, Request, RollCall
 
@@ -57,7 +57,7 @@ class Logs:
             wrap(until, loop.batch_progress, increment_processed=self._after_step)
         hooks = {"on_batch_start": self._start_batch, "epoch_end_reached": self._close, "on_epoch_end": self._close}
         wrap(until, trainer._logger_connector, on_batch_end=self._end_batch, **hooks)
-        for callback in vars(trainer)["callbacks"]:
+        for callback in callbacks_of(trainer):
             if isinstance(callback, (Checkpoint, EarlyStopping)):
                 wrap(until, callback, on_train_epoch_end=self._before_monitor)
             if isinstance(callback, ModelCheckpoint) and callback.monitor and callback._every_n_train_steps:

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressB
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.loops.progress import _ProcessedTracker
 
-from stoke_lightning._lightning import overriding
+from stoke_lightning._lightning import callbacks_of, overriding
 from stoke_lightning._lightning.feed import Feed
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.checkpoint.section import section_to_read
@@ -101,7 +101,7 @@ class Resume:
         with overriding(self._fit, _restart_stage=RestartStage.RESTARTED_MID_EPOCH):
             start_epoch()
         self._keep_reload_schedule()
-        for callback in vars(self._trainer)["callbacks"]:
+        for callback in callbacks_of(self._trainer):
             if isinstance(callback, (ProgressBar, GradientAccumulationScheduler)):
                 callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
 
@@ -140,7 +140,7 @@ def forgive_epoch_end(trainer: Trainer, until: ExitStack) -> None:
                 stacklevel=2,
             )
 
-    hooks = [(owner, "on_train_epoch_end") for owner in (trainer.lightning_module, *vars(trainer)["callbacks"])]
+    hooks = [(owner, "on_train_epoch_end") for owner in (trainer.lightning_module, *callbacks_of(trainer))]
     for owner, name in [*hooks, (trainer.fit_loop.epoch_loop, "update_lr_schedulers")]:
         wrapped = partial(forgiving, f"{type(owner).__name__}.{name}", getattr(owner, name))
         until.enter_context(overriding(owner, **{name: wrapped}))

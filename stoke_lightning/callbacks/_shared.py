@@ -1,21 +1,28 @@
-"""What the callbacks have in common: finding the run, and printing."""
+"""What the callbacks have in common: finding the run and its parameters, reporting and printing."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from torch.optim import Optimizer
 from tqdm import tqdm
 
+from stoke_lightning import _lightning
 from stoke_lightning._settings import integer
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
-from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.names import plain_name
+from stoke_lightning.core.patterns import Patterns, listing
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.shards import Shard
 from stoke_lightning.core.step import OptimizerStep
 from stoke_lightning.precision.base import StokePrecision, ranks_of
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
+
+_EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 def engine_of(trainer: Trainer, asker: object) -> Engine:
@@ -29,9 +36,39 @@ def engine_of(trainer: Trainer, asker: object) -> Engine:
             "strategy, 'ddp' or a single device."
         )
     engine = Engine(ranks_of(trainer.strategy))
-    engine.broadcast_at_start = False
-    engine.wrap(trainer.lightning_module, [], Casting())
+    engine.describe(trainer.lightning_module)
     return engine
+
+
+def _select_shards(engine: Engine, patterns: Patterns) -> list[Shard]:
+    """The shards of which some name matches. A tied parameter has several."""
+    named = engine.module.named_parameters(remove_duplicate=False)
+    params = {plain_name(name): param for name, param in named}
+    chosen = {params[name] for name in patterns.select(params)}
+    return [shard for shard in engine.view if shard.param in chosen]
+
+
+def weight_matrices(engine: Engine, asker: object, patterns: Patterns | None) -> list[Shard]:
+    """The floating parameters that match. By default the trained ones of several dimensions, less embeddings."""
+    if patterns is None:
+        tables = {m._parameters.get("weight") for m in engine.module.modules() if isinstance(m, _EMBEDDINGS)}
+        shards = [s for s in engine.view if len(s.shape) > 1 and s.param.requires_grad and s.param not in tables]
+    else:
+        shards = _select_shards(engine, patterns)
+    shards = [shard for shard in shards if shard.dtype.is_floating_point and shard.shape.numel()]
+    if not shards:
+        raise ValueError(
+            f"{type(asker).__name__} has no weights to work on. Name some in `params`, out of: "
+            f"{listing(shard.name for shard in engine.view)}."
+        )
+    return shards
+
+
+def ranks_meeting(trainer: Trainer, call: str) -> Ranks:
+    """For a collective outside a training step, where some rank may need the others for something else first."""
+    if isinstance(trainer.strategy, StokeStrategy):
+        trainer.strategy.meet(call)
+    return ranks_of(trainer.strategy)
 
 
 def peers_of(trainer: Trainer) -> Peers:
@@ -44,6 +81,28 @@ def peers_of(trainer: Trainer) -> Peers:
 def step_of(trainer: Trainer) -> OptimizerStep | None:
     precision = trainer.precision_plugin
     return precision.run.step if isinstance(precision, StokePrecision) else None
+
+
+def prepare_gradients(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Finish the reduction and unscale, unless that was done."""
+    if (step := step_of(trainer)) is not None:
+        step.prepare(optimizer)
+
+
+def period_of(trainer: Trainer, given: int | None) -> int:
+    """Steps between reports: by default those between the Trainer's logs. With 0 there are none."""
+    return given or trainer.log_every_n_steps  # type: ignore[attr-defined]
+
+
+def is_due(trainer: Trainer, period: int) -> bool:
+    """Whether the current accumulation window is one to report. They are counted as Lightning does for its logs."""
+    return period > 0 and (_lightning.logging_step(trainer) + 1) % period == 0
+
+
+def report(trainer: Trainer, values: Mapping[str, float], *, after_step: bool = False) -> None:
+    """To the loggers, and to the callbacks that monitor a value."""
+    trainer.callback_metrics.update({key: torch.tensor(value) for key, value in values.items()})
+    _lightning.log_metrics(trainer, dict(values), after_step=after_step)
 
 
 class SavesToSection(Callback):

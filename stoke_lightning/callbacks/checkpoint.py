@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from stoke_lightning._lightning import callbacks_of
 from stoke_lightning._lightning.checkpoints import load_by_default, load_loosely, save_as
 from stoke_lightning._settings import checked, flag, integer, text
 from stoke_lightning.callbacks._shared import peers_of
@@ -58,7 +59,7 @@ class Checkpoint(ModelCheckpoint):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(filename=self.filename)
+        return type(self).__qualname__ + repr({"filename": self.filename})
 
     def all_checkpoints(self) -> list[str]:
         """The paths in `dirpath` that `filename` fits, from the lowest step to the highest."""
@@ -144,7 +145,7 @@ class Checkpoint(ModelCheckpoint):
             plugin.wait()  # so that its name counts as taken
         self._count, self._step = self._count + 1, trainer.global_step
         path = save_as(self, trainer)
-        followers = [c for c in vars(trainer)["callbacks"] if isinstance(c, FollowsCheckpoint)]
+        followers = [c for c in callbacks_of(trainer) if isinstance(c, FollowsCheckpoint)]
         for follower in followers:
             follower._after_save(trainer, self, path, self._count)
 

@@ -8,9 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from stoke_lightning._settings import checked
 from stoke_lightning.callbacks._shared import SavesToSection
-from stoke_lightning.checkpoint.section import find_unsafe, section_to_read, section_to_write
-
-_ADVICE = "Use tensors, numbers, strings, None, and lists, tuples, sets or dicts of them."
+from stoke_lightning.checkpoint.section import ADVICE, find_unsafe, section_to_read, section_to_write
 
 
 class CheckpointExtras(SavesToSection):
@@ -56,7 +54,7 @@ class CheckpointExtras(SavesToSection):
             return
         for key, value in extras.items():
             if problem := find_unsafe({key: value}, "extras"):
-                warnings.warn(f"This checkpoint is saved without the extra {key!r}: {problem}. {_ADVICE}", stacklevel=2)
+                warnings.warn(f"This checkpoint is saved without the extra {key!r}: {problem}. {ADVICE}", stacklevel=2)
             else:
                 saved[key] = value
 
@@ -73,4 +71,4 @@ def _refuse_unsafe(extras: Any) -> None:
     if not isinstance(extras, Mapping):
         raise TypeError(f"CheckpointExtras needs a dict, or a function that returns one, and got {extras!r}.")
     if problem := find_unsafe(dict(extras), "extras"):
-        raise TypeError(f"{problem}, so the checkpoint would not load with weights_only=True. {_ADVICE}")
+        raise TypeError(f"{problem}, so the checkpoint would not load with weights_only=True. {ADVICE}")

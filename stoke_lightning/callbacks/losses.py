@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, choice, flag, integer, number, strings, text
-from stoke_lightning.callbacks._shared import Printer, SavesToSection, step_of
+from stoke_lightning.callbacks._shared import Printer, SavesToSection, period_of, report, step_of
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.core.averages import running_average
 from stoke_lightning.core.weighting import KEY, checked_weight, weighted_row
 
 _MOST_WAITING = 1024
@@ -95,7 +95,7 @@ class _LossReport(Callback):
         if len(self._weighted) == _MOST_WAITING:
             self._take_weighted(trainer)
         self._unlogged = self._unprinted = True
-        every_n = self.every_n or trainer.log_every_n_steps  # type: ignore[attr-defined]
+        every_n = period_of(trainer, self.every_n)
         if every_n and (self._windows if self.per == "window" else self._batches) % every_n == 0:
             self._report(trainer, after_step=False)
             self._show(trainer)
@@ -155,10 +155,9 @@ class _LossReport(Callback):
         self.values = self._synced(trainer)
         # Not `self.log`: Lightning would copy a progress-bar value from the device after every batch.
         metrics = {self.log_prefix + name: value for name, value in self.values.items()}
-        trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
         if self.prog_bar:
             trainer.progress_bar_metrics.update(metrics)
-        _lightning.log_metrics(trainer, metrics, after_step=after_step)
+        report(trainer, metrics, after_step=after_step)
 
     def _show(self, trainer: Trainer) -> None:
         if not self._unprinted or not self.values:
@@ -250,9 +249,7 @@ class EMALoss(_LossReport, SavesToSection):
     def _take(self, losses: Tensor) -> Tensor:
         if self._local is None:
             return losses
-        average = self._local.to(losses.device)
-        # An infinite or NaN loss shows in the average, which then starts again and does not stay NaN for good.
-        return torch.where(average.isfinite(), self.weight * losses + (1 - self.weight) * average, losses)
+        return running_average(self._local.to(losses.device), losses, self.weight)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_write(checkpoint).setdefault("ema_losses", {})

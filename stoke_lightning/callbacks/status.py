@@ -33,7 +33,8 @@ class StatusReport(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._print.check(trainer)
         self.status = {}
-        self._backward_steps = trainer.fit_loop.total_batch_idx + 1  # only used under Lightning's own precisions
+        # Only used under Lightning's own precisions.
+        self._backward_steps = _lightning.batch_index(trainer, in_epoch=False) + 1
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self.status:

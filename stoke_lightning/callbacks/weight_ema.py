@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from stoke_lightning.checkpoint.exchange import for_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, keys_of
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.names import plain_name, plain_parameters
+from stoke_lightning.core.names import plain_name, plain_parameters, uncompiled
 from stoke_lightning.core.shards import Shard
 
 
@@ -67,7 +68,7 @@ class WeightEMA(SavesToSection):
         """The module's state dict with the averaged weights. While a sharded fit runs, every rank must call it."""
         if not self.updates:
             raise RuntimeError(f"WeightEMA has no average yet: it starts at step {max(self.start_step, 1)}.")
-        module = getattr(module, "_orig_mod", module)  # as `torch.compile` returned it
+        module = uncompiled(module)
         engine = self._engine
         running = engine is not None and engine.module is module
         state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
@@ -119,7 +120,8 @@ class WeightEMA(SavesToSection):
         share = ((1 - ramp) + ramp * (1 - self.decay)) * taken
         self._updates = self._updates + taken
         if pairs:
-            shares: Any = float(share) if share.is_cpu else [share.to(part) for part, _ in pairs]
+            near = cache(share.to)  # once for each device, since a copy makes two devices wait for each other
+            shares: Any = float(share) if share.is_cpu else [near(part.device, part.dtype) for part, _ in pairs]
             torch._foreach_lerp_([part for part, _ in pairs], [master.to(part) for part, master in pairs], shares)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

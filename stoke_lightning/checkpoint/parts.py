@@ -16,6 +16,7 @@ PARTS = {
     "random": ((), ("random_states",)),
     "callbacks": (("callbacks",), ()),
     "weight_ema": ((), ("weight_ema",)),
+    "masks": ((), ("masks",)),
     "ema_loss": ((), ("ema_losses",)),
     "extras": ((), ("extras",)),
 }

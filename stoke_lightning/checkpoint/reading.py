@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -17,7 +18,7 @@ from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors
 
 
 def open_checkpoint(
-    path: str | os.PathLike[str], weights_only: bool = True
+    path: str | os.PathLike[str], weights_only: bool = True, convert: Callable[[Any], Any] = lambda content: content
 ) -> tuple[dict[str, Any], list[ref[Tensor]]]:
     """The checkpoint, and those of its tensors whose values are still in the storage."""
     filesystem, name = locate(path)
@@ -30,6 +31,7 @@ def open_checkpoint(
             checkpoint, lends = read_folder(filesystem, name, weights_only), True
         else:
             checkpoint, lends = read_file(filesystem, name, weights_only)
+        checkpoint = convert(checkpoint)
         if not (isinstance(checkpoint, dict) and ("state_dict" in checkpoint or KEY in checkpoint)):
             raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
     except NotACheckpoint as error:

@@ -1,6 +1,6 @@
 """The `stoke` entry of a checkpoint, which holds all that Lightning's own entries do not."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +11,9 @@ FORMAT_VERSION = 2
 # Where Lightning's own fp16 plugin keeps its scale.
 STOCK_SCALER = "MixedPrecision"
 
-_CONTAINERS = (list, tuple, set, dict, OrderedDict)
+ADVICE = "Use tensors, numbers, strings, None, and lists, tuples, sets or dicts of them."
+
+_CONTAINERS = (list, tuple, set, dict, OrderedDict, Counter)
 _VALUES = (type(None), bool, int, float, complex, str, torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype)
 
 

@@ -88,6 +88,13 @@ class Engine:
         self.wrapped = True
         RUNNING.add(self)
 
+    def describe(self, module: nn.Module) -> None:
+        """In place of `wrap`: only build the view of a plain module, which something else runs."""
+        self.module = self.model = module
+        self.casting = Casting()
+        self.cast = CastModule(module, self.casting)
+        self.view = self.build_view()
+
     def wrap_cast(self) -> None:
         self.cast = CastModule(self.module, self.casting)
 
@@ -102,11 +109,13 @@ class Engine:
     def unwrap(self, *, together: bool = True) -> None:
         """Leave the module plain, holding the masters.
 
-        After a failure other ranks may be gone: with `together=False` a rank keeps the masters that it holds, and its
-        copy of the other weights. The view outlives this, since it still tells where the optimizer state lies.
+        After a failure (`together=False`) other ranks may be gone. Unless all failed alike, a rank keeps the masters
+        that it holds, and its copy of the other weights. The view outlives this, since it still tells where the
+        optimizer state lies.
         """
         if not self.wrapped:
             return
+        together = together or (self.view.sharded and self.ranks.all_failed())
         self.wrapped = False
         RUNNING.discard(self)
         self.release()
@@ -124,6 +133,11 @@ class Engine:
             shard.weight, shard.master = shard.param, outline
             freed.note(2 * shard.param.nbytes)
         self.cast.undo()
+        if not together:
+            self.left_alone()
+
+    def left_alone(self) -> None:
+        """Called at the end of an `unwrap` that had to do without the other ranks."""
 
     def restore(self, shard: Shard, together: bool) -> None:
         if together:
@@ -189,8 +203,15 @@ class Engine:
         """Around forward and backward: gradients may stay on this rank."""
         return nullcontext()
 
+    def expect_backward(self, loss: Tensor) -> None:
+        """Called by a loop in which a backward pass need not follow its own forward pass directly."""
+
     def backward(self, run: Callable[[], None]) -> None:
         run()
+
+    def is_needed_by(self, loss: Tensor) -> bool:
+        """Whether another engine's backward must run within this one's, as a generator's may in a GAN."""
+        return False
 
     def finish_reduction(self) -> None:
         """Leave the gradients averaged over ranks, whatever came before."""

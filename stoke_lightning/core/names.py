@@ -3,11 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
+M = TypeVar("M", bound=nn.Module)
+
 _INNER = "_orig_mod"
+
+
+def uncompiled(module: M) -> M:
+    """The module behind what `torch.compile` returned, or the module itself."""
+    return getattr(module, _INNER, module)
 
 
 def plain_name(name: str) -> str:

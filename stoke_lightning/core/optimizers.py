@@ -57,7 +57,7 @@ def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None
         if steps_in_fp16 and isinstance(eps, float) and not torch.tensor(eps).half() and not group.get("fused"):
             warnings.warn(
                 f"{name} will update fp16 weights with eps={eps}, which is 0 in fp16: small gradients will give NaN "
-                "weights. Use precision='stoke_apex_o2', which keeps fp32 master weights, or eps=1e-4.",
+                "weights. Use precision='stoke_apex_o2', which keeps fp32 master weights.",
                 stacklevel=2,
             )
 

@@ -1,11 +1,13 @@
 """Loss scaling for fp16. The state stays on the device, so no method but `state_dict` and `get_scale` waits for it."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stoke_lightning.core.devices import by_device_and_type
 from stoke_lightning.core.ranks import Ranks
 
 
@@ -75,12 +77,14 @@ class LossScaler:
 
     def check(self, grads: list[Tensor], unscale: bool = False) -> Tensor:
         """1.0 if a gradient on this rank is not finite, else 0.0."""
-        found = torch.zeros((), dtype=torch.float32, device=grads[0].device if grads else self._device)  # if offloaded
-        factor = self.scale.reciprocal().to(found.device) if unscale else torch.ones_like(found)
-        grads = [torch.view_as_real(grad) if grad.is_complex() else grad for grad in grads]
-        for dtype in {grad.dtype for grad in grads}:
-            torch._amp_foreach_non_finite_check_and_unscale_([g for g in grads if g.dtype == dtype], found, factor)
-        return found.to(self._device)
+        groups = by_device_and_type(torch.view_as_real(grad) if grad.is_complex() else grad for grad in grads)
+        devices = dict.fromkeys(device for device, _ in groups) or [self._device]
+        found = {device: torch.zeros((), dtype=torch.float32, device=device) for device in devices}
+        factor = self.scale.reciprocal() if unscale else None
+        for (device, _), group in groups.items():
+            near = torch.ones_like(found[device]) if factor is None else factor.to(device)
+            torch._amp_foreach_non_finite_check_and_unscale_(group, found[device], near)
+        return reduce(torch.maximum, [flag.to(self._device) for flag in found.values()])
 
     def update(self, overflow: Tensor, ranks: Ranks) -> Tensor:
         """Adapt the scale after a step. Returns the factor that brings gradients that are still scaled to it."""

@@ -43,6 +43,8 @@ class Shard:
     rounding: torch.dtype | None = None
     # Whether the parameter has required a gradient at any time in this run.
     trains: bool = False
+    # Whether the parameter holds low-bit values for a while, which are no edit of the user's.
+    compressed: bool = False
 
     @property
     def has_own_master(self) -> bool:
@@ -162,10 +164,18 @@ class ShardView:
         return whole
 
     @torch.no_grad()
+    def put_whole(self, shard: Shard, whole: Tensor) -> None:
+        """Give a parameter a new value, which every rank has. `Engine.weights_changed` must follow."""
+        if shard.master is not None and shard.has_own_master:
+            shard.master.data.copy_(shard.cut(whole))
+        weight = whole if shard.param.shape == shard.shape else shard.cut(whole)
+        shard.param.data.copy_(weight.to(shard.rounding or weight.dtype))
+
+    @torch.no_grad()
     def read_weights(self, shards: Iterable[Shard]) -> None:
         """Bring into the masters whatever was written to the weights since they were published."""
         for shard in shards:
-            if shard.master is not None and shard.has_own_master:
+            if shard.master is not None and shard.has_own_master and not shard.compressed:
                 shard.master.copy_(with_edits(shard.master, shard.weight, shard.rounding or shard.weight.dtype))
 
     @torch.no_grad()

@@ -152,6 +152,16 @@ class OptimizerStep:
         self.engine.after_step()
         return loss
 
+    def skip(self, optimizer: Optimizer) -> None:
+        """In place of `step`, for a window that overflowed before a resume."""
+        self.prepare(optimizer)
+        self._prepared.pop(optimizer)
+        self._overflow.pop(optimizer, None)
+        if self.scaler is not None:
+            self._rescale_raw(self.scaler.back_off(torch.ones_like(self.scaler.scale)))
+        self.last_skipped, self.skip_count, self.step_count = ~_NO, self.skip_count + 1, self.step_count + 1
+        self.engine.after_step()
+
     def prepare(self, optimizer: Optimizer) -> list[Shard]:
         """Finish the reduction, unscale the optimizer's gradients, and let all ranks agree on an overflow."""
         if optimizer in self._prepared:

@@ -18,7 +18,9 @@ _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 2
 # From hearing of a failure to leaving by force. Most ranks get an error of their own well before.
 _GRACE_SECONDS = 12
-_LOST_CONTACT = re.compile("gloo|NCCL|Horovod has been shut down|Connection (closed|reset) by peer|Timed out waiting")
+_LOST_CONTACT = re.compile(
+    "gloo|NCCL|Horovod has been shut down|Connection (closed|reset) by peer|Timed out waiting|caused pair closure"
+)
 _NO_STORE = "The process where the ranks met is gone. That is rank 0, unless the launcher hosts the meeting point."
 
 

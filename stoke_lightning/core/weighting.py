@@ -6,7 +6,7 @@ gradients in range and rounds nothing.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Real
@@ -38,6 +38,16 @@ def checked_weight(weight: Any, device: torch.device, dtype: torch.dtype) -> Ten
 def weighted_row(losses: Tensor, weight: Tensor) -> Tensor:
     """The losses times the weight, then the weight. A mean over nothing is NaN, and adds nothing."""
     return torch.cat([torch.where(weight > 0, losses * weight, 0).reshape(-1), weight.reshape(1)])
+
+
+def weighted_mean(values: Sequence[Tensor], weights: Sequence[Any], device: torch.device) -> Tensor:
+    """Of 0-d tensors, in at least fp32. It is taken in fp64, so that equal values come out as they went in."""
+    rows = [
+        weighted_row(value.to(device, torch.float64), checked_weight(weight, device, torch.float64))
+        for value, weight in zip(values, weights, strict=True)
+    ]
+    total, weight = torch.stack(rows).sum(0)
+    return (total / torch.where(weight > 0, weight, 1)).to(torch.promote_types(values[0].dtype, torch.float32))
 
 
 class Weighting:
@@ -83,9 +93,7 @@ class Weighting:
     def muting(self, params: Iterable[Tensor]) -> Iterator[None]:
         """Around backward, which turns even a zero gradient into NaN where it meets a division by a count of 0."""
         counts, self._counts = self._counts, None
-        with ExitStack() as hooks:
-            for param in () if counts is None else (param for param in params if param.requires_grad):
-                hooks.enter_context(param.register_hook(partial(_muted, counts)))
+        with muted_unless(counts, params):
             yield
 
     def _all(self) -> Tensor:
@@ -114,6 +122,15 @@ class Weighting:
             nearest = torch.maximum(_power_of_two(self._all()[1] / self._ranks.size), self.unit / 2)
             self.unit = torch.where(self.empty, self.unit, nearest)
         self.start_window()
+
+
+@contextmanager
+def muted_unless(counts: Tensor | None, params: Iterable[Tensor]) -> Iterator[None]:
+    """Within it, backward adds nothing to these parameters' gradients if the flag is given and false."""
+    with ExitStack() as hooks:
+        for param in () if counts is None else (param for param in params if param.requires_grad):
+            hooks.enter_context(param.register_hook(partial(_muted, counts)))
+        yield
 
 
 def _power_of_two(value: Tensor) -> Tensor:

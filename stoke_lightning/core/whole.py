@@ -68,9 +68,5 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
     if instead is not None:
         return
     for shard in view:
-        whole = shown[shard.param].data
-        if shard.master is not None and shard.has_own_master:
-            shard.master.data.copy_(shard.cut(whole))
-        weight = whole if shard.param.shape == shard.shape else shard.cut(whole)
-        shard.param.data.copy_(weight.to(shard.rounding or weight.dtype))
+        view.put_whole(shard, shown[shard.param].data)
     engine.weights_changed()

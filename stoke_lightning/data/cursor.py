@@ -18,6 +18,7 @@ from stoke_lightning.checkpoint.random_state import (
 )
 from stoke_lightning.data.order import batch_size_of
 from stoke_lightning.data.samplers import Redrawn
+from stoke_lightning.data.shuffling import buffers_of
 
 State = Mapping[str, Any]
 
@@ -41,6 +42,8 @@ class Cursor:
         # Set while an epoch is opened. Any other pass is that of a short loader beside a longer one.
         self.opens_epoch = False
         self._pass = 0
+        # Lightning tells samplers the epoch, and not datasets.
+        self.epoch = 0
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -53,6 +56,9 @@ class Cursor:
         for owner in (self.loader, getattr(self.loader, "batch_sampler", None)):
             if isinstance(sampler := getattr(owner, "sampler", None), Redrawn):
                 sampler.set_pass(self._pass)
+        for buffer in buffers_of(self.loader):
+            buffer.set_epoch(self.epoch)
+            buffer.set_pass(self._pass)
         if saved is None:
             self.count, self._start, self._first = 0, self._random_state(), None
             self._iterator = self._open()

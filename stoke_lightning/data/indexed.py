@@ -128,7 +128,7 @@ class IndexedCursor(Cursor):
         recipe = saved.get("order")
         if recipe is None or not self._shares_order:
             return False
-        return bool(recipe["samples"] == order.sample_count(order.sampler_of(self.loader)))
+        return order.can_follow(order.sampler_of(self.loader), recipe)
 
     def _deal(self, saved: State) -> None:
         rest = order.the_rest(self.loader, saved["order"], saved["taken"])

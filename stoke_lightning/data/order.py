@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from stoke_lightning.checkpoint.random_state import generator_state, set_generator_state
+from stoke_lightning.data.bucketed import BucketedDistributedSampler
 from stoke_lightning.data.samplers import PlainShare
 
 
@@ -24,7 +25,7 @@ def has_shared_order(loader: DataLoader[Any], world_size: int) -> bool:
     if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
         return False
     sampler = sampler_of(loader)
-    if type(sampler) in (DistributedSampler, PlainShare):
+    if type(sampler) in (DistributedSampler, PlainShare, BucketedDistributedSampler):
         return sampler.num_replicas == world_size
     if type(sampler) is RandomSampler and (sampler.replacement or len(sampler) != len(sampler.data_source)):
         return False
@@ -38,12 +39,21 @@ def sample_count(sampler: Any) -> int:
 def describe(sampler: Any) -> dict[str, Any]:
     """To be called just before the sampler gives its first index."""
     recipe: dict[str, Any] = {"samples": sample_count(sampler)}
-    if isinstance(sampler, DistributedSampler) and sampler.shuffle:
+    if isinstance(sampler, BucketedDistributedSampler):
+        size = sampler.batch_size * sampler.num_replicas
+        recipe |= {"seed": sampler.seed + sampler.epoch, "global_batch": size, "buckets": sampler.fingerprint}
+    elif isinstance(sampler, DistributedSampler) and sampler.shuffle:
         recipe["seed"] = int(sampler.seed + sampler.epoch)
     elif isinstance(sampler, RandomSampler):
         source = "global" if sampler.generator is None else "generator"
         recipe[source] = generator_state(sampler.generator or torch.default_generator)
     return recipe
+
+
+def can_follow(sampler: Any, recipe: Mapping[str, Any]) -> bool:
+    """Whether the recipe is for these samples and, if it is for buckets, for these."""
+    buckets = sampler.fingerprint if isinstance(sampler, BucketedDistributedSampler) else None
+    return bool(recipe["samples"] == sample_count(sampler) and recipe.get("buckets") == buckets)
 
 
 def _order(recipe: Mapping[str, Any]) -> np.ndarray:
@@ -62,11 +72,18 @@ def _order(recipe: Mapping[str, Any]) -> np.ndarray:
 
 def the_rest(loader: DataLoader[Any], recipe: Mapping[str, Any], taken: int) -> Any:
     """What this rank's sampler, or batch sampler, would give of the order after its first `taken` samples."""
-    sampler, order = sampler_of(loader), _order(recipe)
+    sampler = sampler_of(loader)
+    if isinstance(sampler, BucketedDistributedSampler):
+        own = sampler.share(sampler.order(recipe["seed"], recipe["global_batch"])[taken:])
+    else:
+        own = _share(sampler, _order(recipe), taken)
+    batches: Any = loader.batch_sampler
+    return own if batches is None else BatchSampler(own, batches.batch_size, batches.drop_last)
+
+
+def _share(sampler: Any, order: np.ndarray, taken: int) -> list[int]:
     rank, ranks = (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
     left = max(len(order) - taken, 0)
     each = left // ranks if getattr(sampler, "drop_last", False) else -(-left // ranks)
     # As in any epoch, the first samples fill up a last round that is short.
-    own = order.take(np.arange(taken + rank, taken + each * ranks, ranks), mode="wrap").tolist()
-    batches: Any = loader.batch_sampler
-    return own if batches is None else BatchSampler(own, batches.batch_size, batches.drop_last)
+    return order.take(np.arange(taken + rank, taken + each * ranks, ranks), mode="wrap").tolist()

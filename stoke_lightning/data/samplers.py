@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
@@ -17,6 +18,13 @@ Remainder = Literal["repeat", "drop", "keep"]
 # Samplers add the epoch to their seed, so the seeds of loaders and of passes lie far apart.
 LOADERS_APART, _PASSES_APART = 1_000_003, 1_000_000_007
 _CHUNK = 4096
+# Settings are parsed as floats, which are exact up to here.
+LARGEST_SEED = 2**53 - 1
+
+
+def place_in_group() -> tuple[int, int] | None:
+    """The rank and the number of ranks. Every engine forms this group, Horovod too."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
 
 
 def share_of(sampler: Any, rank: int, ranks: int, seed: int, remainder: Remainder) -> DistributedSampler[Any]:
@@ -78,13 +86,17 @@ class Share(Redrawn):
         return whole + {"keep": self.rank < short, "drop": False, "repeat": short > 0}[self._remainder]
 
     def __iter__(self) -> Iterator[Any]:
-        order, first = _drawn(self.sampler, self.seed + self.epoch), None
-        while turns := list(islice(order, self.num_replicas)):
-            first = first or turns
-            if self._remainder == "repeat":
-                turns = turns + list(islice(cycle(first), self.num_replicas - len(turns)))
-            if len(turns) == self.num_replicas or self._remainder == "keep":
-                yield from turns[self.rank : self.rank + 1]
+        yield from turns_at(_drawn(self.sampler, self.seed + self.epoch), self.rank, self.num_replicas, self._remainder)
+
+
+def turns_at(order: Iterator[Any], rank: int, ranks: int, remainder: Remainder) -> Iterator[Any]:
+    first = None
+    while turns := list(islice(order, ranks)):
+        first = first or turns
+        if remainder == "repeat":
+            turns = turns + list(islice(cycle(first), ranks - len(turns)))
+        if len(turns) == ranks or remainder == "keep":
+            yield from turns[rank : rank + 1]
 
 
 def _drawn(sampler: Any, seed: int) -> Iterator[Any]:

@@ -68,7 +68,6 @@ class StokePrecision(Precision):
     def start(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> ExitStack:
         """Have the engine wrap the module. What is put on the returned stack is undone by `teardown`."""
         module = trainer.lightning_module
-        self._device_type = engine.ranks.device.type
         self._cleanup = cleanup = ExitStack()
         # Evaluating must not round the user's weights, whatever the level says about masters.
         casting = self.casting if trainer.state.fn == TrainerFn.FITTING else replace(self.casting, masters=True)
@@ -78,9 +77,13 @@ class StokePrecision(Precision):
         if engine.casting.weights is not None:
             cleanup.callback(_lightning.set_dtype, module, module.dtype)  # type: ignore[arg-type]
             _lightning.set_dtype(module, engine.casting.weights)
-        if self.cpu_fp32_operations and self._device_type == "cpu":
-            cleanup.enter_context(fp32_operations(self.cpu_fp32_operations))
+        self.use_device(engine.ranks.device, cleanup)
         return cleanup
+
+    def use_device(self, device: torch.device, until: ExitStack) -> None:
+        self._device_type = device.type
+        if self.cpu_fp32_operations and device.type == "cpu":
+            until.enter_context(fp32_operations(self.cpu_fp32_operations))
 
     def start_training(self, trainer: Trainer, options: StepOptions) -> None:
         assert self.run.engine is not None and self._cleanup is not None

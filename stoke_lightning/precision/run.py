@@ -20,7 +20,7 @@ from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.step import OptimizerStep, StepOptions
 
 
-def _as_stock_scaler(scaler: LossScaler, state: Mapping[str, Any]) -> dict[str, Any]:
+def as_stock_scaler(scaler: LossScaler, state: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: getattr(scaler, name) for name in ("growth_factor", "backoff_factor", "growth_interval")}
     return {"scale": state["scale"], "_growth_tracker": state["clean_steps"], **settings}
 
@@ -49,7 +49,7 @@ class Run:
         self.step = OptimizerStep(self.engine, strategy.optimizers, scaler, options)
         self._strategy = strategy
         if counts is not None:  # a second fit goes on counting, as `Trainer.global_step` does
-            self._set_counts(counts)
+            self.set_counts(counts)
         return self.step
 
     def counts(self) -> dict[str, int]:
@@ -61,7 +61,7 @@ class Run:
             "skipped_steps": skipped,
         }
 
-    def _set_counts(self, counts: Mapping[str, int]) -> None:
+    def set_counts(self, counts: Mapping[str, int]) -> None:
         assert self.step is not None
         self.step.backward_count = counts["backward_steps"]
         self.step.step_count = counts["optimizer_steps"] + counts["skipped_steps"]
@@ -84,7 +84,7 @@ class Run:
         assert self.step is not None
         return gather_optimizer_state(self.step.view, optimizer)
 
-    def load_optimizer_states(self, checkpoint: Mapping[str, Any]) -> None:
+    def load_optimizer_states(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.step is not None
         states = checkpoint["optimizer_states"]
         if not states:  # how `on_load_checkpoint` asks for fresh optimizers
@@ -95,7 +95,7 @@ class Run:
                 "the same ones, or load only the weights."
             )
         names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
-        strict = getattr(self.step.engine.module, "strict_loading", True)
+        strict = strict and getattr(self.step.engine.module, "strict_loading", True)
         for optimizer, state, its_names in zip(self._optimizers, states, names, strict=True):
             load_optimizer_state(self.step.view, optimizer, state, its_names, strict)
 
@@ -120,7 +120,7 @@ class Run:
         section["counts"] = self.counts()
         section["loss_scales"] = [] if self.step.scaler is None else self.step.scaler.state_dict()
         if self.step.scaler is not None and section["loss_scales"]:
-            checkpoint[STOCK_SCALER] = _as_stock_scaler(self.step.scaler, section["loss_scales"][0])
+            checkpoint[STOCK_SCALER] = as_stock_scaler(self.step.scaler, section["loss_scales"][0])
         if self.step.weighting.unit is not None:
             section["loss_weight_unit"] = float(self.step.weighting.unit)
         section["random_states"] = ranks.all_gather_object(collect_random_state(ranks.device))
@@ -132,12 +132,13 @@ class Run:
         if not self.fitting or self.step is None:
             return
         if "counts" in section:
-            self._set_counts(section["counts"])
+            self.set_counts(section["counts"])
         else:  # stock Lightning wrote it
             progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
             self.step.backward_count = progress.get("total", {}).get("processed", 0)
             self.step.step_count = checkpoint.get("global_step", 0)
         scales, stock = section.get("loss_scales"), checkpoint.get(STOCK_SCALER)
+        stock = stock or checkpoint.get("MixedPrecisionPlugin")  # that plugin's name before Lightning 2.1
         if not scales and stock:
             scales = [{"scale": stock["scale"], "clean_steps": stock["_growth_tracker"]}]
         if self.step.scaler is not None and scales:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -49,7 +50,12 @@ def holds_whole_module(strategy: Strategy) -> bool:
     return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not isinstance(strategy, others)
 
 
-def _refuse_a_sharded_module(module: LightningModule) -> None:
+def steps_by_hand(module: torch.nn.Module) -> bool:
+    """Whether the user's code calls backward and the step: under manual optimization, or in a loop of their own."""
+    return not getattr(module, "automatic_optimization", False)
+
+
+def refuse_a_sharded_module(module: torch.nn.Module) -> None:
     for name, param in module.named_parameters():
         if (
             type(param).__name__ in ("DTensor", "FlatParameter")
@@ -95,6 +101,22 @@ class StokeStrategy(CheckpointingStrategy):
         """Around code that makes or fills the whole parameters of the plain module."""
         return nullcontext()
 
+    @property
+    def own_devices(self) -> list[torch.device]:
+        """The distinct devices that this process computes on."""
+        return [self.root_device]
+
+    def choose_accelerator(self, given: str | Accelerator) -> str | Accelerator:
+        """What the Trainer's `accelerator` means under this strategy."""
+        return given
+
+    def choose_devices(self, given: list[int] | str | int) -> list[int] | str | int:
+        """What its `devices` means."""
+        return given
+
+    def check_engine(self, device: torch.device) -> None:
+        """Raise an `ImportError` if the engine is installed, and cannot run on this kind of device."""
+
     def check_devices(self) -> None:
         """Raise if the strategy cannot use the devices that the Trainer gave it."""
 
@@ -130,7 +152,7 @@ class StokeStrategy(CheckpointingStrategy):
 
     def start_run(self, trainer: Trainer) -> None:
         """Before the users' `setup` hooks, which may ask for the loaders."""
-        for callback in vars(trainer)["callbacks"] if trainer.state.fn == TrainerFn.FITTING else ():
+        for callback in _lightning.callbacks_of(trainer) if trainer.state.fn == TrainerFn.FITTING else ():
             if reason := self.refuses_callback(callback):
                 raise ValueError(f"{type(callback).__name__} cannot run under {self.strategy_name!r}: {reason}")
         until = self.until_teardown
@@ -143,7 +165,7 @@ class StokeStrategy(CheckpointingStrategy):
         assert self.accelerator is not None and self.lightning_module is not None
         self.accelerator.setup(trainer)
         module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
-        _refuse_a_sharded_module(module)
+        refuse_a_sharded_module(module)
         self._allocate()
         with self.building():
             self._blanks.initialise(module)

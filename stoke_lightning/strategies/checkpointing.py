@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
@@ -27,7 +28,7 @@ from stoke_lightning.precision.base import StokePrecision
 
 
 @contextmanager
-def saving(trainer: Trainer) -> Iterator[None]:
+def saving(trainer: Trainer, path: object) -> Iterator[None]:
     """Around `Trainer.save_checkpoint`, of any Trainer."""
     strategy, precision = trainer.strategy, trainer.precision_plugin
     ours = isinstance(strategy, CheckpointingStrategy)
@@ -47,6 +48,16 @@ def saving(trainer: Trainer) -> Iterator[None]:
         plugin.wait()  # no training goes on beside it, and nothing later would raise its error
 
 
+@contextmanager
+def naming_the_file(path: str | Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if path is None or type(error) not in (RuntimeError, ValueError):
+            raise
+        raise type(error)(f"{path} does not fit this run. {error}") from error
+
+
 class CheckpointingStrategy(Strategy):
     _position: Position | None = None
     _loaded_path: str | Path | None = None
@@ -57,9 +68,13 @@ class CheckpointingStrategy(Strategy):
         """Before a collective, check that all ranks are in `call`. Returns the largest values, if it has checked."""
         return None
 
+    def host_group(self, purpose: str) -> dist.ProcessGroup | None:
+        """A gloo group of all ranks, or None if there is one rank. Every rank must call it."""
+        return None
+
     def peers(self) -> Peers:
-        """The ranks that save together. Every rank must call it."""
-        return Peers()
+        """The ranks that save together."""
+        return Peers(self.host_group("checkpoints"))
 
     @property
     def stoke_precision(self) -> StokePrecision:
@@ -125,7 +140,7 @@ class CheckpointingStrategy(Strategy):
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self._naming_the_file():
+        with naming_the_file(self._loaded_path):
             if "state_dict" not in checkpoint:
                 raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
             assert self.lightning_module is not None
@@ -136,17 +151,8 @@ class CheckpointingStrategy(Strategy):
             self.stoke_precision.run.load_module_state(self, edited, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with self._naming_the_file():
+        with naming_the_file(self._loaded_path):
             self.stoke_precision.run.load_optimizer_states(checkpoint)
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, ValueError) as error:
-            if self._loaded_path is None or type(error) not in (RuntimeError, ValueError):
-                raise
-            raise type(error)(f"{self._loaded_path} does not fit this run. {error}") from error
 
     def finish_loading(self) -> None:
         self._loaded_path = None

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.overrides.distributed import prepare_for_backward
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from stoke_lightning._settings import checked, flag, optional_flag, passed_on, positive
 from stoke_lightning.core.engine import Engine, unused_parameters_error
 from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.strategies.base import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
 
 # Arguments of DistributedDataParallel that `ddp_kwargs` may not hold, and why.
@@ -41,6 +44,8 @@ class DDPEngine(Engine):
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
         self._arguments = {**arguments, buffers: broadcast_buffers}
         self._unreduced = False
+        # Wrappers that the graphs of this window may still refer to, and only weakly.
+        self._replaced: list[DistributedDataParallel] = []
 
     def wrap_model(self) -> None:
         device = self.ranks.device
@@ -51,9 +56,12 @@ class DDPEngine(Engine):
         self._covered = [param.requires_grad for param in self._params]
         self._left_out = [param for param in self._params if not param.requires_grad]
         self._ran_backward = False
+        # Those that DDP has noted as used since its last reduction.
+        self._noted: set[Tensor] = set()
 
     def release(self) -> None:
         self.model._remove_autograd_hooks()
+        super().release()
 
     def refresh_wrapper(self) -> None:
         # DDP never reduces a parameter that was frozen when it was built, and waits for one that is frozen later.
@@ -62,14 +70,25 @@ class DDPEngine(Engine):
         else:
             stale = self._covered != [param.requires_grad for param in self._params]
         if stale and any(param.requires_grad for param in self._params):
-            self.model._remove_autograd_hooks()
-            self._arguments["init_sync"] = False
-            self.wrap_model()
+            self._wrap_anew()
+
+    def _wrap_anew(self) -> None:
+        self.model._remove_autograd_hooks()
+        self._arguments["init_sync"] = False
+        self.wrap_model()
 
     def no_sync(self) -> AbstractContextManager[None]:
         # A static graph is recorded in the first backward, which fails inside `no_sync`.
         recording = self.model.static_graph and not self._ran_backward
         return self.model.no_sync() if self._no_sync and not recording else nullcontext()
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """DDP gets ready to reduce in its forward, and would silently leave out a second backward."""
+        # It fails if a gradient that it has noted was dropped since, and no call makes it forget one.
+        if self.model.require_backward_grad_sync and any(param.grad is None for param in self._noted):
+            self._replaced.append(self.model)
+            self._wrap_anew()
+        prepare_for_backward(self.model, loss)
 
     def backward(self, run: Callable[[], None]) -> None:
         run()
@@ -77,7 +96,13 @@ class DDPEngine(Engine):
         synced = self.model.require_backward_grad_sync
         if synced:
             self._check_finished()
+            self._noted.clear()
+        elif self.model.find_unused_parameters and not self.model.static_graph:
+            self._noted.update(param for param in self._params if param.grad is not None)
         self._unreduced = not synced or any(param.grad is not None for param in self._left_out)
+
+    def after_step(self) -> None:
+        self._replaced.clear()
 
     def _check_finished(self) -> None:
         """DDP would notice only in the next forward, after a step on gradients that were not averaged."""
@@ -141,7 +166,7 @@ class StokeDDPStrategy(DistributedStrategy):
         arguments = {**self.ddp_arguments, "find_unused_parameters": self.finds_unused(module)}
         if arguments["gradient_as_bucket_view"] is None:
             # Manual code may keep `p.grad` across a `zero_grad`, and the next backward would overwrite a view.
-            arguments["gradient_as_bucket_view"] = module.automatic_optimization
+            arguments["gradient_as_bucket_view"] = not steps_by_hand(module)
         return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "arguments": arguments}
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:

@@ -11,12 +11,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 
 from stoke_lightning import _lightning
-from stoke_lightning._lightning.launcher import return_worker_results
 from stoke_lightning._settings import checked, choice, flag, optional_flag
-from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.core import batchnorm
 from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.strategies.base import parse_step_options
+from stoke_lightning.strategies.base import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.guarded import GuardedStrategy
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
 
@@ -79,10 +77,6 @@ class DistributedStrategy(GuardedStrategy):
     def process_group_backend(self) -> str:
         return self.group_settings.backend or dist.get_default_backend_for_device(self.root_device)
 
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        return_worker_results(self)
-
     def setup_distributed(self) -> None:
         assert self.cluster_environment is not None
         reset_seed()
@@ -95,9 +89,6 @@ class DistributedStrategy(GuardedStrategy):
             return None
         return self.group_settings.host_group(purpose, self.on_one_machine)
 
-    def peers(self) -> Peers:
-        return Peers(self.host_group("checkpoints"))
-
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""
         finds_unused = self.finds_unused(module)
@@ -105,7 +96,7 @@ class DistributedStrategy(GuardedStrategy):
 
     def finds_unused(self, module: LightningModule) -> bool:
         """With several optimizers or losses, a backward pass rarely reaches every parameter."""
-        return not module.automatic_optimization if self.find_unused_parameters is None else self.find_unused_parameters
+        return steps_by_hand(module) if self.find_unused_parameters is None else self.find_unused_parameters
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoke_lightning import _lightning
 from stoke_lightning._lightning.evaluation import PADDING_ADVICE, allow_uneven_evaluation
 from stoke_lightning._lightning.failures import hook_of, save_on_exception_only, start_watch
+from stoke_lightning._lightning.launcher import ReturnsWorkerResults
 from stoke_lightning._lightning.lockstep import Lockstep, skipped_batch_error
 from stoke_lightning._lightning.logs import Logs
 from stoke_lightning._lightning.metrics import guard_metrics
@@ -27,7 +27,7 @@ from stoke_lightning.strategies.base import StokeStrategy
 T = TypeVar("T")
 
 
-class GuardedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
+class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc]
     allow_skipped_batches = False
     # These three exist during a run on several ranks.
     _roll: RollCall | None = None
@@ -37,10 +37,6 @@ class GuardedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
     _failed_together: bool | None = None
     # Whether this training step has yet to reach a BatchNorm layer that all ranks take part in.
     _norm_awaited = False
-
-    def host_group(self, purpose: str) -> dist.ProcessGroup | None:
-        """A gloo group of all ranks, or None if there is one rank."""
-        raise NotImplementedError
 
     @property
     def on_one_machine(self) -> bool:

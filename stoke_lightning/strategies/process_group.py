@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from stoke_lightning import _lightning
 from stoke_lightning._settings import integer, passed_on, positive
 
 LOOPBACK = "127.0.0.1"
+_LAST_THREADS_SECONDS = 0.1
 _URL_SCHEMES = ("env://", "tcp://", "file://")
 _RESERVED = {
     **dict.fromkeys(("backend", "init_method", "timeout", "store"), "the strategy has its own settings for that"),
@@ -76,7 +78,7 @@ class ProcessGroupSettings:
                 **self._meeting_point(cluster, one_machine),
                 **{"device_id": None if device.type == "cpu" else device, **self.extra},
             )
-        atexit.register(_lightning.destroy_process_group)
+        atexit.register(_leave)
 
     def host_group(self, purpose: str, one_machine: bool) -> dist.ProcessGroup:
         """A gloo group beside the default one. Every rank must ask for it at the same point."""
@@ -108,12 +110,20 @@ class ProcessGroupSettings:
         address = self.address or (LOOPBACK if one_machine else cluster.main_address)
         hosts = cluster.global_rank() == 0 and not (launcher_hosts_store and port == cluster.main_port)
         # torch's store listens on every interface unless it is handed a socket.
-        listener = _listen(address, port) if hosts and one_machine else None
+        only_there = one_machine or (self.address is None and getattr(cluster, "all_ranks_use_main_address", False))
+        listener = _listen(address, port) if hosts and only_there else None
         timeout = self.timeout or dist.default_pg_timeout
         store = dist.TCPStore(
             address, port, cluster.world_size(), hosts, timeout, wait_for_workers=False, master_listen_fd=listener
         )
         return {"store": store}
+
+
+def _leave() -> None:
+    """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending."""
+    _lightning.destroy_process_group()
+    _HOST_GROUPS.clear()  # which joins their threads
+    time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine still holds
 
 
 def _listen(address: str, port: int) -> int:

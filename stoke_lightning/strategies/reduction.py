@@ -54,6 +54,14 @@ class SendQueue:
         for param in waiting:
             send(param)
 
+    def gradient_to_send(self, param: Tensor) -> Tensor:
+        """Every rank must send one, so a parameter that has none here gets zeros."""
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+        if param.grad.is_sparse:
+            raise sparse_gradient_error(self.names[param])
+        return param.grad
+
     def learn_order(self) -> None:
         if not self._order_known:
             self._order_known = True
@@ -168,10 +176,7 @@ class HookedEngine(WindowEngine):
 
     @torch.no_grad()
     def _send(self, param: Tensor) -> None:
-        if param.grad is None:
-            param.grad = torch.zeros_like(param)
-        if param.grad.is_sparse:
-            raise sparse_gradient_error(self._queue.names[param])
+        self._queue.gradient_to_send(param)
         self.send(param)
 
     @torch.no_grad()

@@ -29,6 +29,9 @@ class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
+    def choose_devices(self, given: list[int] | str | int) -> list[int] | str | int:
+        return 1 if given == "auto" else given
+
     def check_devices(self) -> None:
         if len(self.parallel_devices) > 1 or self.num_nodes > 1:
             raise ValueError(

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from stoke_lightning.core.watch import Watch
 from tests.support import scripts
 from tests.support.training import CUT_WEIGHTS, DISTRIBUTED
 
@@ -60,3 +61,13 @@ def test_under_a_launcher_the_job_ends_and_leaves_no_process(tmp_path, fault, la
     assert time.time() - (tmp_path / "fault").stat().st_mtime < LIMIT
     assert re.search(cause, done.stderr)
     assert [torch.load(path)["global_step"] for path in tmp_path.glob("*.ckpt")] == [3] * (fault == "SIGTERM")
+
+
+def report(run, message):
+    return Watch(run, False, lambda: True, None).report(RuntimeError(message), "`backward`")
+
+
+def test_a_collective_that_anothers_timeout_has_closed_counts_as_waiting(ranks):
+    """gloo says this of the second of two pending collectives. Which of them comes second is a race."""
+    assert ranks(1)(report, -1, "Application timeout caused pair closure") == ["Rank 0: waited in `backward`."]
+    assert ranks(1)(report, -2, "a bad sample") == [None]

@@ -1,6 +1,7 @@
 """Starting the ranks, from fresh processes."""
 
 import json
+import os
 import socket
 import sys
 
@@ -14,6 +15,9 @@ from tests.support.ranks import free_port
 from tests.support.training import OSS, assert_matches, fit
 
 SCRIPT = scripts.ROOT / "tests/support/train_script.py"
+LAUNCHERS = scripts.ROOT / "examples/two_nodes"
+# As in an activated environment.
+ON_PATH = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
 
 MULTIPROCESSING = [
     *(("fork", name) for name in ("stoke_ddp", *OSS, "stoke_fairscale_fsdp")),
@@ -21,9 +25,9 @@ MULTIPROCESSING = [
 ]
 
 
-def launch(out, strategy, precision, settings, launcher=(), env=None):
+def launch(out, strategy, precision, settings, launcher=(sys.executable,), env=None):
     """Checks the weights, and returns where the ranks listened."""
-    scripts.run(sys.executable, *launcher, SCRIPT, out, strategy, precision, json.dumps(settings), env=env)
+    scripts.run(*launcher, SCRIPT, out, strategy, precision, json.dumps(settings), env=env)
     assert_matches(train(Recipe()), [torch.load(out / "weights.pt")], precision)
     listening = [address for rank in range(2) for address in torch.load(out / f"listening{rank}.pt")]
     assert listening
@@ -41,23 +45,17 @@ def test_plain_python_starts_the_ranks_on_loopback(tmp_path, strategy):
 
 
 def test_horovodrun(tmp_path):
+    """Two names of this machine are two nodes to it, and need no ssh."""
     within_slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
-    horovodrun = [
-        "-m",
-        "horovod.runner.launch",
-        "-np",
-        "2",
-        "-H",
-        "localhost:2",
-        "--gloo",
-        "--network-interfaces",
-        "lo",
-    ]
-    launch(tmp_path, "stoke_horovod", "stoke_apex_o2", {}, [*horovodrun, sys.executable], within_slurm)
+    nodes = {"MAIN": "localhost", "OTHER": "127.0.0.1", "INTERFACE": "lo", "TEST_NODES": "2"}
+    launch(
+        tmp_path, "stoke_horovod", "stoke_apex_o2", {}, [LAUNCHERS / "horovodrun.sh"], within_slurm | nodes | ON_PATH
+    )
+    assert torch.load(tmp_path / "cluster.pt") == "HorovodrunEnvironment"
 
 
 def test_torchrun(tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     launch(tmp_path, "stoke_oss_sddp", "stoke_apex_o2", {}, [*torchrun, f"--master-port={free_port()}"])
 
 

@@ -18,7 +18,7 @@ from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
-from stoke_lightning.strategies.base import require
+from stoke_lightning.strategies.base import require, steps_by_hand
 from stoke_lightning.strategies.deepspeed.config import (
     STAGE_3_SIZES,
     agree,
@@ -169,5 +169,5 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         if self.stage == 3:
             return stage3.Stage3Engine(ranks, self.unit_options(module), **settings)
         if self.stage:
-            return stages.PartitionedEngine(ranks, manual=not module.automatic_optimization, **settings)
+            return stages.PartitionedEngine(ranks, manual=steps_by_hand(module), **settings)
         return stages.ReplicatedEngine(ranks, **settings)

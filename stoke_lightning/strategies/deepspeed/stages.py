@@ -101,10 +101,6 @@ class PartitionedEngine(_WholeWeights):
     def on_unfreeze(self, shards: Sequence[Shard]) -> None:
         self.refuse_unfreezing(shards)
 
-    def unwrap(self, *, together: bool = True) -> None:
-        # Alone, a rank has only rounded copies of the other ranks' masters.
-        super().unwrap(together=together or (self.wrapped and self.ranks.all_failed()))
-
     def release(self) -> None:
         self._places.put_back()
         self._places = Places(())

@@ -35,7 +35,8 @@ class _Torch:
 @contextmanager
 def without_cuda() -> Iterator[None]:
     with overriding(upstream, torch=_Torch()), torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("record_stream", lambda tensor, stream: None, "CPU")
+        # Another model's engine may have registered them already.
+        library.impl("record_stream", lambda tensor, stream: None, "CPU", allow_override=True)
         if not torch.accelerator.is_available():
-            library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+            library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU", allow_override=True)
         yield

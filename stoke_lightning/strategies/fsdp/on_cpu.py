@@ -32,7 +32,7 @@ class HostMemory:
         module.set_custom_all_gather(_AllGather(self._passing))
         module.set_custom_reduce_scatter(_ReduceScatter(self._passing, self._gradients[-1]))
         self._room = max(self._room, nbytes)
-        for param in params if hasattr(UntypedStorage, "_swap_data_ptr_") else ():
+        for param in params:
             param.alloc_all_gather_outputs = partial(self._fill, param)
             param.free_unsharded_param = partial(self._empty, param)
 
@@ -51,8 +51,11 @@ class HostMemory:
                         "A NumPy array shares the memory of a gathered weight, which is freed after its unit has run. "
                         "Make the array from a copy: `weight.detach().clone().numpy()`."
                     )
-                self._spare.append(UntypedStorage(0, device="cpu"))
-                storage._swap_data_ptr_(self._spare[-1])
+                if hasattr(storage, "_swap_data_ptr_"):
+                    self._spare.append(UntypedStorage(0, device="cpu"))
+                    storage._swap_data_ptr_(self._spare[-1])
+                else:  # an older torch cannot pass memory on
+                    storage.resize_(0)
         while sum(spare.nbytes() for spare in self._spare) > self._room:
             del self._spare[0]
 
@@ -114,6 +117,9 @@ class _ReduceScatter:
             sending.wait()
             if distance < size - 1:
                 rows[rank].add_(output_tensor)
-        output_tensor.add_(rows[rank])
+        if size == 1:  # nothing was received; torch 2.9 calls this for a group of one too
+            output_tensor.copy_(rows[rank])
+        else:
+            output_tensor.add_(rows[rank])
         if op == dist.ReduceOp.AVG:
             output_tensor.div_(size)

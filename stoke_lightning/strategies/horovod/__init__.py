@@ -6,6 +6,7 @@ through that.
 
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.environments import LightningEnvironment, LSFEnvironment, SLURMEnvironment
 from torch.utils.data import DataLoader
@@ -70,13 +71,18 @@ class StokeHorovodStrategy(DistributedStrategy):
             self.cluster_environment = HorovodrunEnvironment()
         super().set_world_ranks()
 
+    def check_engine(self, device: torch.device) -> None:
+        from stoke_lightning.strategies.horovod import session
+
+        session.check_build(device)
+
     def setup_distributed(self) -> None:
         from stoke_lightning.strategies.horovod import session
 
-        session.check_build(self.root_device)
-        if isinstance(self.cluster_environment, HorovodrunEnvironment):
-            session.find_main_rank(self.group_settings.timeout)
-        with session.interface_of_horovodrun():
+        self.check_engine(self.root_device)
+        cluster, timeout = self.cluster_environment, self.group_settings.timeout
+        launched = isinstance(cluster, HorovodrunEnvironment)
+        with cluster.connecting(timeout) if launched else session.interface_of_horovodrun():  # type: ignore[union-attr]
             super().setup_distributed()
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:

@@ -1,6 +1,8 @@
 """The ranks that `horovodrun` started."""
 
 import os
+from contextlib import AbstractContextManager
+from datetime import timedelta
 
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
@@ -10,10 +12,19 @@ BUILD_HOROVOD = "python -m stoke_lightning.build_horovod"
 class HorovodrunEnvironment(ClusterEnvironment):
     # Where the ranks of `torch.distributed` meet. Rank 0 chooses it, and tells the others through Horovod.
     meeting_point = ("127.0.0.1", 0)
+    # So it need listen nowhere else. Under other launchers, each machine may know rank 0 by another address.
+    all_ranks_use_main_address = True
 
     @staticmethod
     def detect() -> bool:
         return "HOROVOD_RANK" in os.environ and "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ
+
+    def connecting(self, timeout: timedelta | None) -> AbstractContextManager[None]:
+        """Around the start of `torch.distributed`'s group."""
+        from stoke_lightning.strategies.horovod import session
+
+        session.find_main_rank(timeout)
+        return session.interface_of_horovodrun()
 
     @property
     def creates_processes_externally(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.strategies.oss.owners import Owners, as_trainable
-from stoke_lightning.strategies.reduction import SendQueue, sparse_gradient_error
+from stoke_lightning.strategies.reduction import SendQueue
 
 
 class OrderedSDDP(ShardedDataParallel):
@@ -102,12 +102,9 @@ class OrderedSDDP(ShardedDataParallel):
 
     @torch.no_grad()
     def _send(self, param: Tensor) -> None:
-        if param.grad is None:
-            param.grad = torch.zeros_like(param)
-        if param.grad.is_sparse:
-            raise sparse_gradient_error(self._queue.names[param])
+        grad = self._queue.gradient_to_send(param)
         if param in self._slots:
-            param.grad = self._slots[param].copy_(param.grad)
+            param.grad = self._slots[param].copy_(grad)
         self._senders[param]()
 
     @torch.no_grad()

@@ -128,21 +128,16 @@ class CuttingEngine(WindowEngine):
         super().release()
         self._places = Places(())
 
-    def unwrap(self, *, together: bool = True) -> None:
-        if not self.wrapped:
-            return
-        together = together or self.ranks.all_failed()
-        super().unwrap(together=together)
-        if not together:
-            warnings.warn(
-                "Other ranks did not stop with this one, so its module could not be made whole, and is left on the "
-                "meta device. Resume from a checkpoint.",
-                stacklevel=2,
-            )
-            hollow: dict[Tensor, Tensor] = {
-                s.param: torch.empty(s.shape, dtype=s.dtype, device="meta") for s in self.view if s.spans
-            }
-            replace_tensors(self.module, hollow.get)
+    def left_alone(self) -> None:
+        warnings.warn(
+            "Other ranks did not stop with this one, so its module could not be made whole, and is left on the "
+            "meta device. Resume from a checkpoint.",
+            stacklevel=2,
+        )
+        hollow: dict[Tensor, Tensor] = {
+            s.param: torch.empty(s.shape, dtype=s.dtype, device="meta") for s in self.view if s.spans
+        }
+        replace_tensors(self.module, hollow.get)
 
     def restore(self, shard: Shard, together: bool) -> None:
         if together:

@@ -14,6 +14,7 @@ from stoke_lightning.strategies.pieces import GradientPieces
 from stoke_lightning.strategies.units.cutting import CuttingEngine, UnitOptions
 from stoke_lightning.strategies.units.evaluation import Evaluation
 from stoke_lightning.strategies.units.shown_gradients import ShownGradients
+from stoke_lightning.strategies.units.unit import leads_through
 
 
 class UnitEngine(CuttingEngine):
@@ -91,6 +92,9 @@ class UnitEngine(CuttingEngine):
         # A `.grad` cannot be both a reduced piece and a whole one.
         reduced = any(s.grad is not None and s.param not in self._held_back for s in self.view)
         self._reduce(run, reduces=reduced or not self.holds_back)
+
+    def is_needed_by(self, loss: Tensor) -> bool:
+        return leads_through(loss, self.units)
 
     def _reduce(self, run: Callable[[], None], reduces: bool) -> None:
         self._gradients.before_backward()

@@ -18,6 +18,7 @@ from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.staging import Staging, is_staged
 from stoke_lightning.core.whole import whole_shapes, whole_weights
+from stoke_lightning.strategies.base import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
 from stoke_lightning.strategies.units.cutting import UnitOptions
@@ -66,7 +67,7 @@ class UnitStrategy(DistributedStrategy):
         if gather is None:
             gather = not any(is_staged(param) for param in module.parameters())
         blocks = choose_blocks(module, self.units)
-        return UnitOptions(blocks, None if gather else self.staging, manual=not module.automatic_optimization)
+        return UnitOptions(blocks, None if gather else self.staging, manual=steps_by_hand(module))
 
     def hides_weights(self) -> str | None:
         return "a rank holds only pieces of them" if self.cuts_weights else super().hides_weights()
@@ -94,7 +95,7 @@ class UnitStrategy(DistributedStrategy):
             return
         # That is where people swap in an average of their own.
         _lightning.after_evaluation_epoch_start(trainer, self.engine.weights_changed, self.until_teardown)
-        for callback in vars(trainer)["callbacks"]:
+        for callback in _lightning.callbacks_of(trainer):
             if isinstance(callback, ModelSummary):
                 summarise = partial(self._summarise, callback.on_fit_start)
                 self.until_teardown.enter_context(_lightning.overriding(callback, on_fit_start=summarise))

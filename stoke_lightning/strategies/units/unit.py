@@ -184,6 +184,18 @@ class Unit:
         self._anchor = None
 
 
+def leads_through(loss: Tensor, units: Sequence[Unit]) -> bool:
+    """Whether a backward pass from the loss needs one of these units."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if getattr(node, "unit", None) in units:  # the two nodes below have one
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
 def _tell_rnn(module: nn.Module, name: str, weight: Tensor) -> None:
     """An RNN keeps a list of its weights. Left to notice by itself, it would have cuDNN keep a whole copy of them."""
     if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:

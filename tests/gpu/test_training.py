@@ -12,7 +12,7 @@ from tests.core import test_loss_weight as weights
 from tests.core.test_step import Unfreezes, unfreeze
 from tests.data.test_evaluation import Counts
 from tests.support.oracle import Recipe, snapshot, train
-from tests.support.ranks import RankGroup, world_size
+from tests.support.ranks import world_size
 from tests.support.training import CLASSES, DISTRIBUTED, FSDP, STRATEGIES, ZERO, Model, assert_matches, make_trainer
 
 pytestmark = pytest.mark.gpu
@@ -33,13 +33,6 @@ def horovod_is_built_for_gpus(request):
     wanted = request.node.callspec.params.get("strategy") == "stoke_horovod"
     if wanted and not pytest.importorskip("horovod.torch").nccl_built():
         pytest.skip("needs Horovod's NCCL build")
-
-
-@pytest.fixture(scope="module")
-def nccl():
-    group = RankGroup(1, accelerator="cuda")
-    yield group
-    group.close()
 
 
 def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=None, model=Model):
@@ -102,8 +95,10 @@ class ForbidsSyncs(L.Callback):
     Not in steps 4 and 8, after which the strategies that cut weights up compare the ranks' calls.
     """
 
+    steps = (5, 6, 10, 11, 12)
+
     def on_train_batch_start(self, trainer, module, batch, index):
-        torch.cuda.set_sync_debug_mode("error" if trainer.global_step + 1 in (5, 6, 10, 11, 12) else "default")
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step + 1 in self.steps else "default")
 
     def on_train_batch_end(self, *_):
         torch.cuda.set_sync_debug_mode("default")

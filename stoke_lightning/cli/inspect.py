@@ -1,0 +1,47 @@
+"""`stoke inspect`. A local file is only mapped, and a folder's large tensors stay unread."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stoke_lightning.checkpoint.drafts import locate
+from stoke_lightning.checkpoint.reading import open_checkpoint
+from stoke_lightning.checkpoint.section import section_to_read
+from stoke_lightning.checkpoint.tree import tensors_in
+from stoke_lightning.cli.text import print_table
+
+
+def run(options: Namespace) -> int:
+    content, _ = open_checkpoint(options.checkpoint)
+    filesystem, name = locate(options.checkpoint)
+    section, state = section_to_read(content), content.get("state_dict", {})
+    kind = "sharded folder" if filesystem.isdir(name) else "file"
+    origin = f"format version {section['version']}" if section else "not written by stoke-lightning"
+    rows: list[tuple[str, Any]] = [("checkpoint", f"{kind}, {filesystem.du(name):,} bytes, {origin}")]
+    labels = {"pytorch-lightning_version": "lightning", "epoch": "epoch", "global_step": "step"}
+    rows += [(label, content[key]) for key, label in labels.items() if key in content]
+    rows.append(("weights", _describe(tensors_in(state))))
+    rows.append(("prefixes", ", ".join(dict.fromkeys(str(key).partition(".")[0] for key in state))))
+    for number, optimizer in enumerate(content.get("optimizer_states", ())):
+        rates = [group.get("lr") for group in optimizer.get("param_groups", ())]
+        rows.append((f"optimizer {number}", f"lr {rates}; {_describe(tensors_in(optimizer.get('state', {})))}"))
+    if "weight_ema" in section:
+        rows.append(("weight EMA", f"{section['weight_ema']['updates']} updates"))
+    rows.append(("callbacks", ", ".join(str(key).partition("{")[0] for key in content.get("callbacks", ()))))
+    rows.append(("stoke entries", ", ".join(map(str, section))))
+    for label, values in (("hparams", content.get("hyper_parameters")), ("extras", section.get("extras"))):
+        if isinstance(values, Mapping):
+            rows += [(f"{label}.{key}", f"{value!r:.100}") for key, value in values.items() if key != "_instantiator"]
+    print_table(row for row in rows if row[1] != "")
+    if options.tensors:
+        print()
+        print_table([key, list(value.shape), value.dtype] for key, value in state.items() if isinstance(value, Tensor))
+    return 0
+
+
+def _describe(tensors: Iterable[Tensor]) -> str:
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
+    types = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in distinct})
+    return ", ".join([f"{len(distinct)} tensors", f"{sum(t.numel() for t in distinct):,} elements", *types])

@@ -1,0 +1,73 @@
+"""Masks over parameters. They are chosen on whole tensors, so no sharding changes them, and are applied to parts."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stoke_lightning.core.optimizers import is_elementwise
+from stoke_lightning.core.shards import Shard, ShardView
+
+
+def pack(mask: Tensor) -> Tensor:
+    """One bit for each element, on the host. The first is the highest bit of the first byte."""
+    return torch.from_numpy(np.packbits(mask.reshape(-1).cpu().numpy()))
+
+
+def unpack(bits: Tensor, shape: torch.Size) -> Tensor:
+    return torch.from_numpy(np.unpackbits(bits.numpy(), count=shape.numel())).bool().view(shape)
+
+
+def largest(scores: Tensor, count: int, among: Tensor | None = None) -> Tensor:
+    """The mask of that many greatest scores, which are not negative. Of equal ones, the earlier wins."""
+    flat = scores.reshape(-1)
+    flat = flat if among is None else flat.masked_fill(~among.reshape(-1), -1)
+    mask = torch.zeros_like(flat, dtype=torch.bool)
+    mask[flat.argsort(descending=True, stable=True)[:count]] = True
+    return mask.view(scores.shape)
+
+
+def random_scores(shard: Shard, seed: int, step: int, device: torch.device) -> Tensor:
+    """The same on every rank and device, and apart from the random numbers of training."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {step} {shard.name}".encode()))
+    return torch.rand(shard.shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
+class LocalMask:
+    """What this rank needs of a mask: as much as it has of the gradient."""
+
+    def __init__(self, view: ShardView, shard: Shard, on: Tensor) -> None:
+        self.shard = shard
+        own = on if view.whole_gradients or not shard.spans else None if shard.master is None else shard.cut(on)
+        self.off = None if own is None else ~own.to(shard.state_device)
+
+    def clear(self, tensor: Tensor | None) -> None:
+        """Zero the elements that are off."""
+        if tensor is None or self.off is None or not tensor.numel():
+            return
+        if tensor.is_sparse:
+            tensor.data = tensor.coalesce()
+            tensor._values().masked_fill_(self.off[tuple(tensor._indices())], 0)
+        else:
+            tensor.data.masked_fill_(self._like(tensor), 0)
+
+    def restore(self, tensor: Tensor, earlier: Tensor) -> None:
+        """Give the elements that are off their earlier values."""
+        torch.where(self._like(tensor), earlier, tensor.data, out=tensor.data)
+
+    def clear_state(self, optimizer: Optimizer) -> None:
+        for tensor in self._state(optimizer):
+            self.clear(tensor)
+
+    def _like(self, tensor: Tensor) -> Tensor:
+        assert self.off is not None
+        return self.off.to(tensor.device)  # the master of a parameter that is unfrozen moves
+
+    def _state(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        if (master := self.shard.master) is not None:
+            # Within its step the optimizer knows a parameter by its master.
+            state = optimizer.state.get(self.shard.param) or optimizer.state.get(master, {})
+            yield from (value for key, value in state.items() if is_elementwise(key, value, master.shape))

@@ -1,0 +1,29 @@
+"""Data that costs nothing to load, for timing a model by itself."""
+
+import operator
+from collections.abc import Iterator
+from itertools import repeat
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from stoke_lightning._settings import checked, integer
+
+
+class SampleGenerator(Dataset[Any]):
+    """`data`, the same object, `sample_count` times. It serves as a loader if that is a batch, or as a dataset."""
+
+    @checked
+    def __init__(self, data: Any, sample_count: int) -> None:
+        self.data, self.sample_count = data, integer("sample_count", sample_count, 0)
+
+    def __len__(self) -> int:
+        return self.sample_count
+
+    def __iter__(self) -> Iterator[Any]:
+        return repeat(self.data, self.sample_count)
+
+    def __getitem__(self, index: int) -> Any:
+        if not -self.sample_count <= operator.index(index) < self.sample_count:
+            raise IndexError(f"There is no sample {index} among {self.sample_count}.")
+        return self.data

@@ -1,0 +1,175 @@
+"""WeightCompression, against a plain loop with a straight-through estimator."""
+
+import pytest
+import torch
+
+import stoke_lightning as stoke
+from stoke_lightning.callbacks import ComputeNorm, WeightCompression, WeightEMA
+from stoke_lightning.core.compression import Quantiser
+from tests.callbacks.test_watching import Gan, step_two
+from tests.core import test_manual_optimization as manual
+from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot
+from tests.support.training import SHARDED, Model, assert_identical, assert_matches, make_trainer
+
+RECIPE = Recipe(batches=4, accumulate=2, clip=0.5)
+# Blocks of 10 straddle rows and ranks. The head is tied.
+PLAN = {"hidden.0.weight": ("int4", 10), "hidden.2.weight": ("int4", 10), "embedding.weight": ("fp8_e4m3", 13)}
+
+
+def compressors():
+    return [WeightCompression("INT4", "*hidden*weight", block_size="10"), WeightCompression("fp8_e4m3", "*head.weight")]
+
+
+def low(weight, format, size):
+    blocks = []
+    for block in weight.detach().flatten().split(size):
+        if format.startswith("int"):
+            scale = block.abs().max() / (2 ** (int(format[3:]) - 1) - 1)
+            blocks.append((block / scale).round() * scale)
+        else:
+            dtype = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}[format]
+            scale = block.abs().max() / torch.finfo(dtype).max
+            blocks.append((block / scale).to(dtype).float() * scale)
+    return torch.cat(blocks).view(weight.shape)
+
+
+def through(net, plan):
+    """The net as a function, on low-bit weights whose gradients go to the real ones."""
+    params = dict(net.named_parameters())
+    used = {name: low(params[name], *how) + (params[name] - params[name].detach()) for name, how in plan.items()}
+    return lambda *args: torch.func.functional_call(net, used, args)
+
+
+def plain():
+    net = Net()
+    start, optimizer = snapshot(net), RECIPE.make_optimizer(net)
+    for index, batch in enumerate(global_batches(4) * 2):
+        (loss_of(through(net, PLAN), batch) / 2).backward()
+        if index % 2:
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    validated = loss_of(through(net, PLAN), global_batches(1)[0]).item()
+    return Reference(start, snapshot(net), {}, [], [], [], []), validated
+
+
+class LooksInValidation(Model):
+    def on_validation_epoch_start(self):
+        with stoke.full_weights(self):
+            self.seen = snapshot(self.net)
+        if self.path:
+            self.trainer.save_checkpoint(self.path)
+
+
+def compress(strategy, precision=None, path=None, resume=None, **arguments):
+    model, callbacks = LooksInValidation(RECIPE, seed=5 if resume else 0), compressors()
+    model.path = path
+    trainer = make_trainer(strategy, precision, RECIPE, callbacks=callbacks, **arguments)
+    trainer.fit(model, ckpt_path=resume)
+    losses = [float(trainer.callback_metrics["val_loss"]), trainer.test(model, verbose=False)[0]["test_loss"]]
+    return snapshot(model.net), model.seen, losses, callbacks[0].compressed_state_dict(model)
+
+
+def assert_as_plain(results):
+    reference, loss = plain()
+    assert_matches(reference, [state for state, *_ in results])
+    for state, seen, losses, compressed in results:
+        assert_identical(state, seen)
+        assert losses == pytest.approx([loss, loss], rel=1e-5)
+        torch.testing.assert_close(compressed["net.hidden.0.weight"], low(reference.end["hidden.0.weight"], "int4", 10))
+
+
+@pytest.mark.parametrize("strategy", ["auto", "ddp", "stoke_ddp", "stoke_horovod", *SHARDED])
+def test_forward_uses_low_bits_and_everything_else_the_masters(run, strategy, tmp_path):
+    results = run(compress, strategy, None, tmp_path / "a.ckpt")
+    assert_as_plain(results)
+    saved = torch.load(tmp_path / "a.ckpt", weights_only=True)["state_dict"]
+    assert_identical(results[0][0], {key.removeprefix("net."): value for key, value in saved.items()})
+
+
+def stop_early(strategy, path):
+    trainer = make_trainer(strategy, None, RECIPE, callbacks=compressors(), max_steps=1)
+    trainer.fit(Model(RECIPE))
+    trainer.save_checkpoint(path)
+
+
+def test_a_resume_under_another_strategy_and_world_size(ranks, tmp_path):
+    ranks(2)(stop_early, "stoke_oss_sddp", tmp_path / "a.ckpt")
+    assert_as_plain(ranks(3)(compress, "stoke_fsdp", resume=tmp_path / "a.ckpt"))
+
+
+class Fails(Model):
+    def on_after_backward(self):
+        if self.global_step == 1:
+            raise KeyError("stop")
+
+
+def stand_still(strategy, precision):
+    recipe = Recipe(options={"lr": 0.0}, batches=1)
+    model, trainer = Fails(recipe), make_trainer(strategy, precision, recipe, callbacks=[*compressors(), WeightEMA()])
+    with pytest.raises(KeyError):
+        trainer.fit(model)
+    return snapshot(model.net), float(trainer.callback_metrics["val_loss"])
+
+
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_oss", "stoke_fsdp", "stoke_deepspeed_zero1"])
+def test_half_precision_an_average_and_an_exception_leave_the_masters_exact(run, strategy):
+    loss = loss_of(through(Net().half().float(), PLAN), global_batches(1)[0]).item()
+    for state, validated in run(stand_still, strategy, "stoke_apex_o2"):
+        assert_identical(state, snapshot(Net()))
+        assert validated == pytest.approx(loss, rel=1e-3)
+
+
+def compress_a_gan(strategy):
+    model = Gan()
+    model.clip_gradients = lambda *_: None
+    make_trainer(strategy, max_epochs=2, callbacks=[WeightCompression("int4")]).fit(model)
+    return snapshot(model.gan)
+
+
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_fsdp"])
+def test_each_forward_of_a_manual_step_uses_the_latest_update(run, strategy):
+    gan, rows = manual.make_gan(), global_batches(1)[0][1]
+    start, optimizers = snapshot(gan), manual.make_optimizers(gan)
+    for optimizer, loss in [*zip(optimizers, (manual.generator_loss, manual.critic_loss), strict=True)] * 2:
+        plans = {key: {f"{i}.weight": ("int4", net[i].in_features) for i in (0, 2)} for key, net in gan.items()}
+        optimizer.zero_grad()
+        loss(type("Low", (), {key: through(gan[key], plan) for key, plan in plans.items()}), rows).backward()
+        optimizer.step()
+    assert_matches(Reference(start, snapshot(gan), {}, [], [], [], []), run(compress_a_gan, strategy))
+
+
+def test_norms_that_are_taken_at_a_clip_by_hand_are_those_of_the_masters():
+    clipped, unclipped = ComputeNorm(1), ComputeNorm(1)
+    step_two([clipped, WeightCompression("int4")], clips=True), step_two([unclipped, WeightCompression("int4")])
+    assert clipped.values == unclipped.values
+
+
+def test_a_step_past_lightning_would_update_the_rounded_weights_and_is_refused():
+    with pytest.raises(RuntimeError, match="called directly, where WeightCompression"):
+        step_two([WeightCompression()], plain=True)
+
+
+@pytest.mark.parametrize("format", ["int8", "int4", "fp8_e4m3", "fp8_e5m2"])
+def test_pieces_round_as_the_whole_does(format):
+    whole = torch.randn(5, 7, generator=torch.Generator().manual_seed(0))
+    whole[2] = 0
+    for size in (None, 1, 4, 100):
+        quantiser, expected = Quantiser(format, size), low(whole, format, size or 7).nan_to_num()
+        pieces = {0: whole.flatten()[:9], 9: whole.flatten()[9:10], 10: whole.flatten()[10:], 35: whole.new_empty(0)}
+        peaks = torch.stack([quantiser.peaks(piece, whole.shape, at) for at, piece in pieces.items()]).amax(0)
+        rounded = torch.cat([quantiser.rounded(piece, peaks, whole.shape, at) for at, piece in pieces.items()])
+        assert torch.equal(rounded.view(5, 7), expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: [WeightCompression("int3")], "'int8', 'int4', 'fp8_e4m3'"),
+        (lambda: [WeightCompression(params="fc")], r"matches nothing.*net\.head\.bias"),
+        (lambda: [WeightCompression(), *compressors()], "Two WeightCompression callbacks have"),
+    ],
+)
+def test_bad_settings(make, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer("stoke_single", callbacks=make()).fit(Model())
