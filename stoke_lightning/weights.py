@@ -12,7 +12,7 @@ from stoke_lightning._settings import norm_order
 from stoke_lightning.callbacks.compression import uncompressed
 from stoke_lightning.callbacks.weight_ema import WeightEMA
 from stoke_lightning.core import norms
-from stoke_lightning.core.engine import RUNNING, Engine
+from stoke_lightning.core.engine import Engine, engine_running
 from stoke_lightning.core.names import uncompiled
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.whole import stand_ins, whole_weights
@@ -74,7 +74,7 @@ def _find(call: str, module: nn.Module) -> tuple[nn.Module, Engine | None]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"`{call}` takes a module, and was given a {type(module).__name__}.")
     module = uncompiled(module)
-    engine = next((engine for engine in RUNNING if any(inner is module for inner in engine.module.modules())), None)
+    engine = engine_running(module)
     if engine is not None and engine.view.sharded and not engine.aside:
         trainer = _trainer_of(engine.module)
         if trainer is not None and isinstance(trainer.strategy, StokeStrategy):

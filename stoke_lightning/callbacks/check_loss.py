@@ -13,8 +13,8 @@ from stoke_lightning import _lightning
 from stoke_lightning._lightning.hooks import skip_saves_on_exception
 from stoke_lightning._settings import checked
 from stoke_lightning.callbacks._periodic import Periodic
+from stoke_lightning.callbacks._shared import ranks_meeting
 from stoke_lightning.core.weighting import KEY, checked_weight
-from stoke_lightning.strategies.base import StokeStrategy
 
 _LAST_CHANCES = ("on_validation_start", "on_train_epoch_end", "on_train_end")
 _MOST_NAMED = 8
@@ -83,8 +83,7 @@ class CheckLoss(Periodic):
         if self._spoilt:
             raise ValueError(f"No checkpoint is saved of weights that were trained on a bad loss. {self._spoilt}")
         if self._due_for_check:
-            if isinstance(trainer.strategy, StokeStrategy):
-                trainer.strategy.meet("`save_checkpoint`")
+            ranks_meeting(trainer, "`save_checkpoint`")
             self._check(trainer)
 
     def _note(self, trainer: Trainer, loss: Any, checks_now: bool) -> None:

@@ -12,6 +12,7 @@ from stoke_lightning._lightning.stretches import surround
 from stoke_lightning._settings import checked, choice, positive
 from stoke_lightning.callbacks._shared import Printer
 from stoke_lightning.callbacks.rate import TimesTraining, untimed
+from stoke_lightning.precision.base import product_type
 from stoke_lightning.strategies.base import StokeStrategy
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class FlopUtilization(TimesTraining):
     def _take(self, trainer: Trainer, count: "FlopCount | None", samples: float) -> None:
         if not samples:
             return
-        flops, dtype = (self._given_count or 0) * samples, _dtype_of(trainer)
+        flops, dtype = (self._given_count or 0) * samples, product_type(str(trainer.precision))
         if count is not None:
             flops, dtype = count.by_dtype.total(), max(count.by_dtype, key=count.by_dtype.__getitem__, default=dtype)
             if trainer.is_global_zero and (count.uncounted or not flops):
@@ -163,9 +164,3 @@ def _peak_setting(value: Any) -> float | str:
             f"peak_flops={value!r} is not valid: pass one device's FLOP/s, such as 989e12, or 'auto', 'table' or "
             "'measure'."
         ) from None
-
-
-def _dtype_of(trainer: Trainer) -> torch.dtype:
-    """The type that the precision multiplies in, where no count shows it."""
-    kind = str(trainer.precision).partition("-")[0]
-    return {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}.get(kind, torch.float32)

@@ -9,6 +9,7 @@ import torch
 
 from stoke_lightning.cli.availability import obstacle
 from stoke_lightning.cli.text import print_table
+from stoke_lightning.precision.base import product_type
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 
 _PACKAGES = "stoke-lightning torch lightning torchmetrics jsonargparse fairscale deepspeed horovod torch-xla matplotlib"
@@ -52,8 +53,7 @@ def _version(package: str) -> str:
 
 def _try_precision(name: str, device: str) -> str | None:
     """By a product of matrices in the type that it computes in."""
-    flag = {**PRECISIONS, **LIGHTNING_PRECISIONS}[name]().precision
-    dtype = {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32, "64": torch.float64}[flag.split("-")[0]]
+    dtype = product_type({**PRECISIONS, **LIGHTNING_PRECISIONS}[name]().precision)
     try:
         ones = torch.ones(2, 2, dtype=dtype, device=device)
         (ones @ ones).sum().item()

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
 from stoke_lightning import callbacks as ours
+from stoke_lightning._lightning import callbacks_of
 from stoke_lightning.callbacks.checkpoint import FollowsCheckpoint
 from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.mistakes import Mistake
@@ -75,7 +76,7 @@ class Trial:
 
     def fit(self, job: Job, trainer: Trainer) -> None:
         job.model.configure_callbacks = partial(self._kept, job.model.configure_callbacks)
-        vars(trainer)["callbacks"].append(_WithoutValidation())
+        callbacks_of(trainer).append(_WithoutValidation())
         trainer.fit(job.model, datamodule=job.datamodule)
 
     def _kept(self, configure_callbacks: Any) -> list[Callback]:

@@ -266,3 +266,8 @@ class Engine:
 
 # The engines that have a module wrapped.
 RUNNING: WeakSet[Engine] = WeakSet()
+
+
+def engine_running(module: nn.Module) -> Engine | None:
+    """The engine that has wrapped this module, or one that holds it."""
+    return next((engine for engine in RUNNING if any(inner is module for inner in engine.module.modules())), None)

@@ -26,9 +26,6 @@ class Patterns:
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise ValueError(f"{setting}={value!r} is not valid: pass a name pattern such as '*.weight', or a list.")
 
-    def __bool__(self) -> bool:
-        return bool(self.patterns)
-
     def matches(self, name: str) -> bool:
         return any(_matches(name, pattern) for pattern in self.patterns)
 

@@ -22,8 +22,7 @@ def _of_status(name: str) -> Any:
 
 
 def listed_ranks(name: str, ranks: Any) -> list[int]:
-    listed = [] if ranks is None else ranks if isinstance(ranks, (list, tuple)) else [ranks]
-    return [integer(name, rank, 0) for rank in listed]
+    return [] if ranks is None else [integer(name, rank, 0) for rank in as_list(ranks)]
 
 
 class Reporting:

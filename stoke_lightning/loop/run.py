@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
-from stoke_lightning.core.engine import RUNNING
+from stoke_lightning.core.engine import engine_running
 from stoke_lightning.core.optimizers import needs_closure
 from stoke_lightning.core.shards import Shard, put_grad
 from stoke_lightning.loop.configs import ClipGradConfig, ClipGradNormConfig
@@ -27,7 +27,7 @@ class LoopRun:
     def __init__(
         self, strategy: StokeStrategy, model: Any, make_optimizer: Callable[[], Optimizer], window: int
     ) -> None:
-        if any(inner is model for engine in RUNNING for inner in engine.module.modules()):
+        if engine_running(model) is not None:
             raise RuntimeError(
                 "This model is in use by another Stoke object or a Trainer. Call `close()` on that first."
             )

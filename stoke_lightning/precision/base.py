@@ -26,6 +26,12 @@ from stoke_lightning.precision.cpu_autocast import fp32_operations
 from stoke_lightning.precision.run import Run
 
 
+def product_type(precision: str) -> torch.dtype:
+    """The type that one of Lightning's precision flags, such as "bf16-mixed", multiplies in."""
+    kind = precision.partition("-")[0]
+    return {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}.get(kind, torch.float32)
+
+
 def ranks_of(strategy: Strategy) -> Ranks:
     """The collectives of a strategy that runs on one device or on `torch.distributed`."""
     return (TorchRanks if isinstance(strategy, ParallelStrategy) else Ranks)(strategy.root_device)

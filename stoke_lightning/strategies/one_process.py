@@ -1,4 +1,4 @@
-"""The base of the strategies that drive several devices from one process."""
+"""The base of the strategies that drive their devices from one process."""
 
 import torch
 from lightning.pytorch import LightningModule

@@ -1,13 +1,10 @@
 """`stoke_single`: one CPU, CUDA or MPS device, with the default engine."""
 
-import torch
-from lightning.pytorch.strategies import SingleDeviceStrategy
-
-from stoke_lightning._settings import checked
-from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
+from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.one_process import OneProcessStrategy
 
 
-class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
+class StokeSingleStrategy(OneProcessStrategy):
     """One device, chosen by the Trainer's `accelerator` and `devices`.
 
     Args:
@@ -17,17 +14,8 @@ class StokeSingleStrategy(StokeStrategy, SingleDeviceStrategy):
 
     strategy_name = "stoke_single"
 
-    @checked
-    def __init__(self, *, clip_norm_type: float | str = 2.0, fuse_optimizer: bool = True) -> None:
-        super().__init__()
-        self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
-        # The Trainer fills these in, for any strategy that has them.
-        self.parallel_devices: list[torch.device] = []
-        self.num_nodes = 1
-
-    @property
-    def root_device(self) -> torch.device:
-        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
+    # On one device evaluation needs no engine, whatever a subclass trains with.
+    make_evaluation_engine = StokeStrategy.make_evaluation_engine
 
     def choose_devices(self, given: list[int] | str | int) -> list[int] | str | int:
         return 1 if given == "auto" else given

@@ -1,12 +1,13 @@
 """Which `nn.Sequential` is piped, and where its layers lie."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
+from stoke_lightning._lightning import overriding
 from stoke_lightning._settings import suggest
 from stoke_lightning.core.names import plain_name
 
@@ -108,14 +109,5 @@ class Layout:
                 layer.to(device)
         with ExitStack() as stack:
             for module in self._inside.values():
-                stack.enter_context(_staying(module))
+                stack.enter_context(overriding(module, _apply=lambda *_, module=module, **__: module))
             self.root.to(self.devices[0])
-
-
-@contextmanager
-def _staying(module: nn.Module) -> Iterator[None]:
-    vars(module)["_apply"] = lambda *_, **__: module
-    try:
-        yield
-    finally:
-        del vars(module)["_apply"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.strategies import SingleDeviceStrategy, SingleDeviceXLAStrategy
+from lightning.pytorch.strategies import SingleDeviceXLAStrategy
 from torch import Tensor
 
 from stoke_lightning import _lightning
@@ -18,7 +18,8 @@ from stoke_lightning.core.casting import refuse_overlapping_parameters
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.base import StokeStrategy, parse_step_options, require
+from stoke_lightning.strategies.base import parse_step_options, require
+from stoke_lightning.strategies.one_process import OneProcessStrategy
 from stoke_lightning.strategies.xla import runtime
 from stoke_lightning.strategies.xla.moving import move_module, on_host, split_batch
 from stoke_lightning.strategies.xla.normalising import correct_norms
@@ -49,7 +50,7 @@ class XLAEngine(Engine):
         runtime.cut()
 
 
-class StokeXLAStrategy(StokeStrategy, SingleDeviceStrategy):
+class StokeXLAStrategy(OneProcessStrategy):
     """XLA's CPU devices or the TPUs of one machine. With several, each batch is split among them.
 
     Args:
@@ -64,14 +65,9 @@ class StokeXLAStrategy(StokeStrategy, SingleDeviceStrategy):
         require("torch_xla", self.strategy_name, 'pip install "torch-xla==2.9.*" "torch==2.9.*"')
         super().__init__()
         self.step_options = parse_step_options(clip_norm_type, fuse_optimizer=False)  # the compiler fuses
-        # The Trainer fills these in, for any strategy that has them.
-        self.parallel_devices: list[torch.device] = []
-        self.num_nodes = 1
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         return XLAEngine(ranks)
-
-    make_evaluation_engine = make_engine
 
     # What it runs on and with
 

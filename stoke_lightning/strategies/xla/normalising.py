@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 
 from stoke_lightning import _lightning
 
+_signature = cache(inspect.signature)
+
 
 def correct_norms(until: ExitStack) -> None:
     """In torch's functions, since the layers of other libraries call them too."""
@@ -18,7 +21,7 @@ def correct_norms(until: ExitStack) -> None:
 
 
 def _normalise(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound = _signature(original).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
     batch, running = given["input"], given["running_var"]
