@@ -6,7 +6,7 @@ OFFLINE := build/offline
 XLA_ENV := .venv-xla
 
 .PHONY: setup horovod demo test lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: setup-xla test-xla test-install
+.PHONY: test-device test-torch setup-xla test-xla test-install
 
 setup: $(READY)
 
@@ -55,6 +55,25 @@ test-xla: $(if $(XLA_PYTHON),,setup-xla)
 	TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PJRT_DEVICE=CPU \
 	$(or $(XLA_PYTHON),LD_LIBRARY_PATH="$(CURDIR)/$(XLA_ENV)/lib" $(XLA_ENV)/bin/python) \
 		-m pytest -p tests.xla.early --all-variants tests/xla $(ON_OLDEST_TORCH) $(ARGS)
+
+test-device: $(READY)
+	SIMULATED_DEVICE=1 $(BIN)/pytest tests/gpu --require-gpu $(ARGS)
+
+# `make test-torch TORCH=2.11` runs the core tests and those of `test-device` on that torch, in an environment of its own.
+TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
+CORE := tests/core tests/precision tests/checkpoint tests/loop/test_habits.py \
+	$(addprefix tests/strategies/test_,oracle.py units.py autocast_weights.py evaluation_weights.py host_buffers.py)
+
+.venv-torch-%/.ready: pyproject.toml constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	sed 's/^torch==.*/torch==$*.*/' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install -q --no-compile $(PIP_ARGS) -c $(@D)/constraints.txt -e ".[dev]"
+	touch $@
+
+test-torch:
+	$(MAKE) $(TORCH_ENV)/.ready
+	$(TORCH_ENV)/bin/pytest -n 2 -k "not horovod" $(CORE) $(ARGS)
+	SIMULATED_DEVICE=1 $(TORCH_ENV)/bin/pytest tests/gpu --require-gpu $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh

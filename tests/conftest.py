@@ -10,7 +10,7 @@ collect_ignore = ["xla"]  # `make test-xla` names that folder
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import warm  # noqa: E402
+from tests.support import gpu, warm  # noqa: E402
 from tests.support.ranks import RankGroup  # noqa: E402
 from tests.support.training import PIECES  # noqa: E402
 
@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
     Every test still runs under every engine, and every pair with a precision against the oracle. On other world sizes,
     each pair takes each size with one of the two recipes.
     """
-    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+    if config.getoption("--require-gpu") and not gpu.COUNT:
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
     if config.getoption("--all-variants"):
         return
@@ -79,5 +79,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not gpu.COUNT:
+        pytest.skip("needs a CUDA device, or `make test-device`")
+    if item.get_closest_marker("cuda") and gpu.SIMULATED:
+        pytest.skip("measures CUDA itself")

@@ -95,8 +95,8 @@ class Exchange:
             self.offers.append(offer := Offer(self, len(self.offers), shard, part, dtype))
             self._changed.notify()
         if shard.spans and self.peers.size > 1 and self._server is None:
-            if shard.weight.is_cuda:  # the thread works on another stream if the user has set one
-                torch.cuda.synchronize(shard.weight.device)
+            if not shard.weight.is_cpu:  # the thread works on another stream if the user has set one
+                torch.accelerator.synchronize(shard.weight.device)
             self._server = threading.Thread(target=self._serve, name="stoke-checkpoint-parts", daemon=True)
             self._server.start()
         deferred = Deferred(offer, shard.shape, dtype)

@@ -10,10 +10,16 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from stoke_lightning.core.shards import ShardView
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _fusing_devices() -> set[str]:
+    """MPS has a kernel too, which cannot skip a step."""
+    return set(_get_fused_kernels_supported_devices()) - {"mps"}
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -22,7 +28,7 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 def can_fuse(optimizer: Optimizer, view: ShardView) -> bool:
     """The answer does not depend on what this rank holds, so all ranks take the same path."""
-    if type(optimizer) not in _ADAMS or view.ranks.device.type not in ("cpu", "cuda"):
+    if type(optimizer) not in _ADAMS or view.ranks.device.type not in _fusing_devices():
         return False
     for group in optimizer.param_groups:
         if group["fused"] is not None or group["foreach"] is not None or group["capturable"] or group["differentiable"]:

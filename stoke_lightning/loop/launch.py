@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
@@ -84,10 +84,11 @@ def place(strategy: StokeStrategy, placement: Placement) -> None:
             _lightning.set_layer_sync(strategy, TorchSyncBatchNorm())
     device = torch.device("cpu")
     if placement.gpu:
-        device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
-        if device.index >= torch.cuda.device_count():
-            raise ValueError(f"This rank needs {device}, and there are {torch.cuda.device_count()} GPUs. Start fewer.")
-    strategy.accelerator = CUDAAccelerator() if placement.gpu else CPUAccelerator()
+        kind, present = str(torch.accelerator.current_accelerator()), torch.accelerator.device_count()
+        device = torch.device(kind, torch.accelerator.current_device_index() if index is None else index)
+        if device.index >= present:
+            raise ValueError(f"This rank needs {device}, and there are {present} GPUs. Start fewer.")
+    strategy.accelerator = AcceleratorRegistry.get(device.type)
     strategy.parallel_devices = [device] * count  # type: ignore[attr-defined]
 
 

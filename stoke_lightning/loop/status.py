@@ -70,8 +70,8 @@ class StokeStatus:
         return (self._given.get(kind) or kind()) if used else None
 
     def _check_combination(self) -> None:
-        if self.gpu and not self.cuda:
-            raise ValueError(f"gpu=True, and torch {torch.__version__} sees no CUDA device. Pass gpu=False.")
+        if self.gpu and not torch.accelerator.is_available():
+            raise ValueError(f"gpu=True, and torch {torch.__version__} sees no GPU. Pass gpu=False.")
         if (self.oss or self.sharded or self.fully_sharded) and self.distributed != "ddp":
             raise ValueError(f"The fairscale flags need distributed='ddp', and it is {self.distributed!r}.")
         if self.fully_sharded and (self.oss or self.sharded):

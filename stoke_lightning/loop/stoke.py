@@ -40,7 +40,7 @@ class Stoke(Reporting):
         batch_size_per_device: For `DataLoader`.
         grad_accum_steps: The backward passes in one optimizer step.
         grad_clip: By value or by norm.
-        gpu: Whether to run on CUDA. Without it, every other flag runs on CPU ranks.
+        gpu: Whether to run on a GPU. Without it, every other flag runs on CPU ranks.
         fp16: "amp", "apex_O1", "apex_O2", "deepspeed" or "bf16".
         distributed: "ddp", "horovod" or "deepspeed". torchrun, horovodrun or SLURM starts the ranks.
         fairscale_oss: Shard the optimizer state.

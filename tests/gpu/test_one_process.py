@@ -1,4 +1,4 @@
-"""`stoke_dp` and `stoke_pipe` on one GPU that is listed twice, and the step on gradients that lie on two devices."""
+"""`stoke_dp` and `stoke_pipe` on two devices, or one that is listed twice, and the step on gradients that lie on two devices."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from stoke_lightning.core.step import OptimizerStep, StepOptions
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks
 from tests.core import test_loss_weight as weights
-from tests.gpu.test_training import ForbidsSyncs, OneCard
+from tests.support.gpu import TYPE, ForbidsWaits, GPUs
 from tests.strategies.test_dp import Reports, Tokens
 from tests.strategies.test_lifecycle import assert_plain
 from tests.strategies.test_one_process import BOTH, SHORT, on_two
@@ -25,10 +25,10 @@ pytestmark = pytest.mark.gpu
 
 def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, model=Model):
     model, seen = model(recipe), set()
-    trainer = on_two(strategy, precision, recipe, accelerator=OneCard(), callbacks=list(callbacks))
-    with model.net.hidden[2].register_forward_hook(lambda _, args, output: seen.add((len(output), output.is_cuda))):
+    trainer = on_two(strategy, precision, recipe, accelerator=GPUs(), callbacks=list(callbacks))
+    with model.net.hidden[2].register_forward_hook(lambda _, args, output: seen.add((len(output), output.device.type))):
         trainer.fit(model, ckpt_path=path)
-    assert seen == {(6, True)}
+    assert seen == {(6, TYPE)}
     assert_plain(model)
     return [snapshot(model.net)]
 
@@ -44,11 +44,8 @@ def test_every_precision(strategy, precision, recipe):
 @pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", BOTH)
 def test_a_step_with_adamw_never_waits_for_the_device(strategy, precision):
-    recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[]), ForbidsSyncs()]
-    try:
-        assert_matches(train(recipe), fit_on_gpu(strategy, precision, recipe, callbacks), precision)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[]), ForbidsWaits()]
+    assert_matches(train(recipe), fit_on_gpu(strategy, precision, recipe, callbacks), precision)
 
 
 @pytest.mark.parametrize("strategy", BOTH)
@@ -66,7 +63,7 @@ def test_loss_weights_on_the_device(strategy):
 def test_logs_metrics_and_predictions_are_those_of_one_device(strategy):
     results = []
     for build, name in ((make_trainer, "stoke_single"), (on_two, strategy)):
-        (trainer := build(name, None, SHORT, accelerator=OneCard(), num_sanity_val_steps=0)).fit(model := Reports())
+        (trainer := build(name, None, SHORT, accelerator=GPUs(), num_sanity_val_steps=0)).fit(model := Reports())
         results.append((model.rows, dict(trainer.callback_metrics), trainer.predict(model)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
@@ -74,7 +71,7 @@ def test_logs_metrics_and_predictions_are_those_of_one_device(strategy):
 @pytest.mark.parametrize(("last", "expected"), [(4.0, [-0.6, -0.8]), (torch.inf, [0.0, 0.0])])
 def test_a_step_on_gradients_that_lie_on_two_devices(last, expected):
     """The host stands in for a second GPU."""
-    home = torch.device("cuda", 0)
+    home = torch.device(TYPE, 0)
     module = nn.ParameterList([torch.zeros(1, device=home), torch.zeros(1)])
     optimizer, engine = torch.optim.SGD(module.parameters(), lr=1), Engine(Ranks(home))
     engine.wrap(module, [optimizer], Casting())

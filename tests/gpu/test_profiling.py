@@ -13,7 +13,7 @@ from stoke_lightning.callbacks.flops import FlopUtilization
 from stoke_lightning.callbacks.op_profiler import OpProfiler
 from stoke_lightning.callbacks.rate import RateProfiler
 from tests.callbacks.test_profilers import NET_FLOPS, Attends, Layers
-from tests.gpu.test_training import ForbidsSyncs, OneCard
+from tests.support.gpu import ForbidsWaits, GPUs
 from tests.support.oracle import GLOBAL_BATCH, Recipe, snapshot, train
 from tests.support.training import CUT_WEIGHTS, SHARDED, Model, assert_matches, make_trainer
 
@@ -22,23 +22,23 @@ RECIPE = Recipe("AdamW", clip=0.5)
 
 
 def fit(model, *callbacks, strategy="stoke_single", precision=None, recipe=None, settings=None, **arguments):
-    arguments = {"accelerator": OneCard(), "callbacks": list(callbacks), **arguments}
+    arguments = {"accelerator": GPUs(), "callbacks": list(callbacks), **arguments}
     make_trainer(strategy, precision, recipe, settings, **arguments).fit(model)
 
 
-def profile(strategy, forbid_syncs):
+def profile(strategy, forbid_waits):
     rate = RateProfiler(every_n_steps=7, batch_size_fn=lambda batch: (batch[2] >= 0).sum())
     model, flops = Model(RECIPE), FlopUtilization(1e12, every_n_steps=7)
-    recomputes = strategy in CUT_WEIGHTS and not forbid_syncs
+    recomputes = strategy in CUT_WEIGHTS and not forbid_waits
     settings = {"units": ["Sequential"], "activation_checkpointing": True} if recomputes else None
-    guards = [ForbidsSyncs()] if forbid_syncs else []
+    guards = [ForbidsWaits()] if forbid_waits else []
     fit(model, rate, flops, *guards, strategy=strategy, precision="stoke_bf16", recipe=RECIPE, settings=settings)
     return snapshot(model.net), (rate.total_count, flops.flops_per_sample)
 
 
 @pytest.mark.parametrize(("size", "strategy"), [(s, n) for s in (1, 2) for n in ("stoke_ddp", *SHARDED)])
-def test_counts_are_right_and_only_reports_wait_for_the_device(nccl, ranks, size, strategy):
-    states, counts = zip(*(nccl if size == 1 else ranks(2))(profile, strategy, forbid_syncs=size == 1), strict=True)
+def test_counts_are_right_and_only_reports_wait_for_the_device(gpus, size, strategy):
+    states, counts = zip(*gpus(size)(profile, strategy, forbid_waits=size == 1), strict=True)
     assert set(counts) == {(10 * GLOBAL_BATCH, NET_FLOPS)}
     assert_matches(train(RECIPE), states, "stoke_bf16")
 
@@ -77,8 +77,9 @@ def time_queued_work():
     return rate.elapsed_seconds, *busy, model.took
 
 
-def test_queued_work_counts_for_the_stretch_that_queued_it(nccl):
-    ((elapsed, training, validating, whole),) = nccl(time_queued_work)
+@pytest.mark.cuda
+def test_queued_work_counts_for_the_stretch_that_queued_it(gpus):
+    ((elapsed, training, validating, whole),) = gpus(1)(time_queued_work)
     # The margins are for the device's clock against the host's.
     assert 0.99 * training <= elapsed <= whole - 0.99 * validating
 
@@ -93,8 +94,9 @@ def count(cls, way):
 @pytest.mark.parametrize(
     ("cls", "way"), [(Attends, ""), *((Layers, way) for way in ("manual Muon", "reentrant", "recomputed", "compiled"))]
 )
-def test_the_count_is_the_models_alone(nccl, cls, way):
-    assert nccl(count, cls, way) == [(cls.FLOPS, 3 if way == "compiled" else 0)]
+@pytest.mark.cuda
+def test_the_count_is_the_models_alone(gpus, cls, way):
+    assert gpus(1)(count, cls, way) == [(cls.FLOPS, 3 if way == "compiled" else 0)]
 
 
 def peaks(precision, flags, dtype):
@@ -113,8 +115,9 @@ def peaks(precision, flags, dtype):
         (None, {}, torch.float32),
     ],
 )
-def test_the_peak_is_that_of_the_type_in_use(nccl, precision, flags, dtype):
-    ((listed, automatic, (measured, source)),) = nccl(peaks, precision, flags, dtype)
+@pytest.mark.cuda
+def test_the_peak_is_that_of_the_type_in_use(gpus, precision, flags, dtype):
+    ((listed, automatic, (measured, source)),) = gpus(1)(peaks, precision, flags, dtype)
     assert source == "measured"
     if listed is None:
         assert automatic[1] == "measured"
@@ -128,7 +131,8 @@ def trace(folder):
     return ops.trace, ops.operations
 
 
-def test_a_trace_has_the_kernels(nccl, tmp_path):
-    ((path, operations),) = nccl(trace, tmp_path)
+@pytest.mark.cuda
+def test_a_trace_has_the_kernels(gpus, tmp_path):
+    ((path, operations),) = gpus(1)(trace, tmp_path)
     assert any(event.get("cat") == "kernel" for event in json.loads(path.read_text())["traceEvents"])
     assert operations[0]["device_seconds"] > 0

@@ -71,7 +71,7 @@ class RankGroup:
 
 def _serve(rank, size, accelerator, port, pipe, environment):
     warm.as_if_just_started(environment | {"LOCAL_RANK": str(rank), "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"})
-    os.environ.update(TEST_RANK=str(rank), TEST_RANKS=str(size))
+    os.environ.update(TEST_RANK=str(rank), TEST_RANKS=str(size), TEST_ACCELERATOR=accelerator)
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -80,7 +80,10 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     import torch
 
     from stoke_lightning import StokeDDPStrategy
+    from tests.support import gpu
 
+    if gpu.SIMULATED:
+        gpu.introduce_to_deepspeed()
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -96,7 +99,8 @@ def _serve(rank, size, accelerator, port, pipe, environment):
             gc.freeze()
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:
-            answer = pickle.dumps((True, function(*args, **kwargs)))
+            with gpu.without_faults():
+                answer = pickle.dumps((True, function(*args, **kwargs)))
         except BaseException:
             answer = pickle.dumps((False, traceback.format_exc(limit=-12)))
         pipe.send_bytes(answer)
@@ -104,6 +108,10 @@ def _serve(rank, size, accelerator, port, pipe, environment):
 
 def rank():
     return int(os.environ.get("TEST_RANK", 0))
+
+
+def accelerator_name():
+    return os.environ.get("TEST_ACCELERATOR", "cpu")
 
 
 def world_size():

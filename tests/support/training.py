@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import stoke_lightning as stoke
 from tests.support.oracle import FP32, HALF, Net, Recipe, global_batches, loss_of, snapshot
-from tests.support.ranks import rank, world_size
+from tests.support.ranks import accelerator_name, rank, world_size
 
 CLASSES = {
     "stoke_single": stoke.StokeSingleStrategy,
@@ -90,7 +90,7 @@ def make_trainer(strategy, precision=None, recipe=None, settings=None, settle=Tr
     if settings and strategy in ZERO:
         settings["stage"] = int(strategy[-1])
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": accelerator_name(),
         "devices": world_size(),
         "max_epochs": recipe.epochs,
         "accumulate_grad_batches": recipe.accumulate,

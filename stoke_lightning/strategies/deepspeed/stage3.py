@@ -1,13 +1,16 @@
 """ZeRO stage 3 partitions, gathers, prefetches and reduces each holder. The units say when."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from torch import Tensor, nn
 
+from stoke_lightning._lightning import overriding
 from stoke_lightning.core.shards import Shard, even_spans, put_grad
 from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine, starting
 from stoke_lightning.strategies.deepspeed.reports import Configured
@@ -18,6 +21,24 @@ from stoke_lightning.strategies.units.unit import Holder
 def _offload_of(engine: Any) -> Any:
     """With nothing to train, that part is all the optimizer that an engine has."""
     return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+
+
+def _gather_on_the_current_stream(coordinator: Any) -> None:
+    """DeepSpeed's side stream does not wait for the optimizer step, and its memory is bounded by making the host wait.
+
+    On the compute stream neither is needed. Prefetching still overlaps, since a collective has a stream of its own.
+    """
+    coordinator._PartitionedParameterCoordinator__allgather_stream = get_accelerator().current_stream()
+    coordinator._PartitionedParameterCoordinator__ongoing_fetch_events = deque(maxlen=0)
+
+
+def _finish_reduction(zero: Any) -> None:
+    """The compute stream waits for the reduction's, where DeepSpeed would have the host wait."""
+    with overriding(get_accelerator(), resolves_data_dependency=lambda: True):
+        zero.independent_gradient_partition_epilogue()
+    if zero.reduce_and_partition_stream is not None:
+        get_accelerator().current_stream().wait_stream(zero.reduce_and_partition_stream)
+        zero.param_reduce_events.clear()
 
 
 class Stage3Holder:
@@ -72,7 +93,7 @@ class Stage3Holder:
             return
         zero = self.engine.optimizer
         if self._sent:  # a second time in one pass, and DeepSpeed has room for one result
-            zero.independent_gradient_partition_epilogue()
+            _finish_reduction(zero)
             self._earlier = [None if piece is None else piece.clone() for piece in self.collect()]
         self._sent = [grad is not None for grad in grads]
         for param in self.params:
@@ -163,12 +184,15 @@ class Stage3Engine(Configured, UnitEngine):
 
     def begin_forward(self) -> None:
         for engine in self.engines.values():
-            _offload_of(engine).get_param_coordinator().reset_step()
+            coordinator = _offload_of(engine).get_param_coordinator()
+            coordinator.reset_step()
+            if self.ranks.device.type != "cpu":
+                _gather_on_the_current_stream(coordinator)
 
     def settle(self) -> None:
         for dtype, engine in self.engines.items():
             if hasattr(engine.optimizer, "parameter_offload"):
-                engine.optimizer.independent_gradient_partition_epilogue()
+                _finish_reduction(engine.optimizer)
                 if self._offloads and self.ranks.device.type != "cpu":
                     torch.accelerator.current_stream().synchronize()  # the copies to the host
             _offload_of(engine).partition_all_parameters()  # small ones too, which the step is about to change

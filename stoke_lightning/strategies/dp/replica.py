@@ -1,7 +1,7 @@
 """A module's state on another device, for one batch."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
@@ -48,7 +48,7 @@ class Replica:
         originals = [dict(place) for place in self._places]
         try:
             _fill(self._places, self._contents)
-            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            with torch.accelerator.device_index(None if self.device.type == "cpu" else self.device.index):
                 yield
             self._contents = [dict(place) for place in self._places]
         finally:

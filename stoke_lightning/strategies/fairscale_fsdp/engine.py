@@ -5,37 +5,22 @@ frozen weights gathered until the end of backward.
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairscale.internal import reduce_scatter_bucketer
 from fairscale.internal.parallel import ProcessGroupName
 from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
 from fairscale.nn.data_parallel import fully_sharded_data_parallel as upstream
 from torch import Tensor, nn
 
-from stoke_lightning._lightning import overriding
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import even_spans, put_grad
-from stoke_lightning.strategies.fairscale_fsdp.on_cpu import without_cuda
+from stoke_lightning.strategies.fairscale_fsdp.devices import library_on
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
-
-
-@contextmanager
-def library_on(device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        if device.type == "cpu":
-            stack.enter_context(without_cuda())
-        if dist.get_backend() != "nccl":  # gloo wants other shapes in the single-tensor collectives
-            for source in (upstream, reduce_scatter_bucketer):
-                stack.enter_context(overriding(source, enable_nccl_base_collectives=False))
-        yield
 
 
 class FairScaleHolder:

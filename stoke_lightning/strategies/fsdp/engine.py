@@ -16,6 +16,9 @@ from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
 
+# On an accelerator, torch up to 2.12 fails on a call with no arguments at all.
+_NO_INPUTS = (None,)
+
 
 def make_mesh(ranks: Ranks, group_size: int, timeout: timedelta | None) -> DeviceMesh:
     """From groups of our own: `init_device_mesh` would choose a backend, a device and a timeout itself."""
@@ -54,7 +57,7 @@ class FSDPHolder:
         if self._root:
             self.module.unshard()
         else:
-            self._state._pre_forward(self.module, (), {})
+            self._state._pre_forward(self.module, _NO_INPUTS, {})
         return [param.unsharded_param.data for param in self.params]
 
     def after_forward(self) -> None:
@@ -125,7 +128,7 @@ class FSDPEngine(UnitEngine):
         self._memory.release()
 
     def begin_forward(self) -> None:
-        self._state._pre_forward(self.top, (), {})
+        self._state._pre_forward(self.top, _NO_INPUTS, {})
 
     def end_forward(self) -> None:
         self._state._post_forward(self.top, (), None)

@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from fairscale.nn.pipe import Pipe, microbatch
+from fairscale.nn.pipe import Pipe, microbatch, stream
 from fairscale.nn.pipe.skip.skippable import Skippable
 from fairscale.nn.pipe.worker import join_workers
 from torch import Tensor, nn
@@ -55,6 +55,8 @@ class PipeEngine(Engine):
                 f"strategy='stoke_pipe' cannot run FairScale's `skippable` layers, and {layout.name!r} has some. Hand "
                 "the skipped tensors from layer to layer in a tuple."
             )
+        if stream.get_device(stream.current_stream(home := layout.devices[0])).type != home.type:
+            raise ValueError(f"FairScale's Pipe, which 'stoke_pipe' runs on, knows CPU and CUDA, and not {home.type}.")
         self._stages = [Stage(layout, index) for index in range(len(layout.stages))]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # it points to a copy that torch has since removed
