@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, get_args
 
@@ -135,6 +135,28 @@ def wrap(until: ExitStack, instance: object, **wrappers: Callable[..., Any]) -> 
     """Put a wrapper in the place of each named method. It gets that method as its first argument."""
     wrapped = {name: partial(wrapper, getattr(instance, name)) for name, wrapper in wrappers.items()}
     until.enter_context(overriding(instance, **wrapped))
+
+
+def around_summary(
+    callback: Callback,
+    running: Callable[[], AbstractContextManager[None]],
+    counting: Callable[[], AbstractContextManager[None]],
+    until: ExitStack,
+) -> None:
+    """`ModelSummary` first runs the module on its example input, and then counts the parameters."""
+    stack = ExitStack()
+
+    def summarise(original: Callable[..., Any], *args: Any) -> Any:
+        with running():
+            summary = original(*args)
+        stack.enter_context(counting())
+        return summary
+
+    def on_fit_start(original: Callable[..., None], *args: Any) -> None:
+        with stack:
+            original(*args)
+
+    wrap(until, callback, _summary=summarise, on_fit_start=on_fit_start)
 
 
 def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitStack) -> None:

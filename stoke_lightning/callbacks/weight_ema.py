@@ -18,6 +18,7 @@ from stoke_lightning.checkpoint.weights import gather_weights, keys_of
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.names import plain_name, plain_parameters, uncompiled
 from stoke_lightning.core.shards import Shard
+from stoke_lightning.core.staging import page_out
 
 
 class WeightEMA(SavesToSection):
@@ -149,6 +150,7 @@ class WeightEMA(SavesToSection):
             for name, value in self._whole.items():
                 shard = shards[name]
                 self._parts[shard] = _part(shard, value, shard.offset)
+                page_out(value)
             self._whole = {}
         return self._engine
 
@@ -162,7 +164,9 @@ class WeightEMA(SavesToSection):
         whole = {}
         for shard, part in self._parts.items():
             assert self._engine is not None
-            whole[shard.name] = self._engine.view.gather(shard, part, _average_type(shard)).to("cpu", copy=True)
+            value = self._engine.view.gather(shard, part, _average_type(shard))
+            whole[shard.name] = self._engine.host_tensor(value).copy_(value)
+            page_out(whole[shard.name])
         return whole
 
     def _to_save(

@@ -152,6 +152,10 @@ class Engine:
     def new_storage(self, shard: Shard, strides: tuple[int, ...]) -> Tensor:
         return torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device=shard.param.device)
 
+    def host_tensor(self, like: Tensor) -> Tensor:
+        """Room for something as large as a whole weight, off the device."""
+        return torch.empty_like(like, device="cpu")
+
     # What this rank holds
 
     def build_view(self) -> ShardView:
@@ -235,8 +239,8 @@ class Engine:
     def check_ranks(self) -> None:
         """Raise if ranks have come apart. Called on every rank before the weights are evaluated, saved or returned."""
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Around a validation, test or prediction loop."""
+    def evaluating(self, *, in_steps: bool = True) -> AbstractContextManager[None]:
+        """Around a validation, test or prediction loop. Unless `in_steps`, ranks differ in their numbers of steps."""
         return nullcontext()
 
     @property

@@ -133,7 +133,7 @@ class LoopRun:
                 self.strategy.meet("an evaluation's first batch, which gathers the weights")
             self._evaluation = ExitStack()
             with torch.inference_mode(False):
-                self._evaluation.enter_context(self.engine.evaluating())
+                self._evaluation.enter_context(self.engine.evaluating(in_steps=False))
             self._gathered = self._versions()
         return self.engine.evaluation_step()
 

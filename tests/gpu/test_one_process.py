@@ -1,4 +1,4 @@
-"""`stoke_dp` and `stoke_pipe` on two devices, or one that is listed twice, and the step on gradients that lie on two devices."""
+"""`stoke_dp` and `stoke_pipe` on two devices, or on one that is listed twice, and the step on two devices."""
 
 import pytest
 import torch
@@ -13,10 +13,10 @@ from stoke_lightning.core.step import OptimizerStep, StepOptions
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks
 from tests.core import test_loss_weight as weights
-from tests.support.gpu import TYPE, ForbidsWaits, GPUs
 from tests.strategies.test_dp import Reports, Tokens
 from tests.strategies.test_lifecycle import assert_plain
 from tests.strategies.test_one_process import BOTH, SHORT, on_two
+from tests.support.gpu import TYPE, ForbidsWaits, GPUs
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.training import Model, assert_matches, make_trainer
 

@@ -11,7 +11,7 @@ import torch
 SIMULATED = bool(os.environ.get("SIMULATED_DEVICE"))
 if SIMULATED:
     from tests.support.device import runtime
-    from tests.support.device.libraries import SimulatedAccelerator, introduce_to_deepspeed  # noqa: F401
+    from tests.support.device.libraries import SimulatedAccelerator
 TYPE = runtime.TYPE if SIMULATED else "cuda"
 COUNT = torch.get_device_module(TYPE).device_count()
 

@@ -82,8 +82,6 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     from stoke_lightning import StokeDDPStrategy
     from tests.support import gpu
 
-    if gpu.SIMULATED:
-        gpu.introduce_to_deepspeed()
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

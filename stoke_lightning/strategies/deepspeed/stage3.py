@@ -1,7 +1,7 @@
 """ZeRO stage 3 partitions, gathers, prefetches and reduces each holder. The units say when."""
 
-from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
@@ -23,18 +23,20 @@ def _offload_of(engine: Any) -> Any:
     return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
 
 
-def _gather_on_the_current_stream(coordinator: Any) -> None:
-    """DeepSpeed's side stream does not wait for the optimizer step, and its memory is bounded by making the host wait.
+def _without_waits() -> AbstractContextManager[None]:
+    """DeepSpeed has the host wait, to order its side streams and to bound the memory that they hold."""
+    return overriding(
+        get_accelerator(), resolves_data_dependency=lambda: True, handles_memory_backpressure=lambda: True
+    )
 
-    On the compute stream neither is needed. Prefetching still overlaps, since a collective has a stream of its own.
-    """
-    coordinator._PartitionedParameterCoordinator__allgather_stream = get_accelerator().current_stream()
-    coordinator._PartitionedParameterCoordinator__ongoing_fetch_events = deque(maxlen=0)
+
+def _gather_on_the_compute_stream(engine: Any) -> None:
+    """Its side stream would not wait for the optimizer step. Prefetching still overlaps, on the collective's stream."""
+    _offload_of(engine).get_param_coordinator()._PartitionedParameterCoordinator__allgather_stream = None
 
 
 def _finish_reduction(zero: Any) -> None:
-    """The compute stream waits for the reduction's, where DeepSpeed would have the host wait."""
-    with overriding(get_accelerator(), resolves_data_dependency=lambda: True):
+    with _without_waits():
         zero.independent_gradient_partition_epilogue()
     if zero.reduce_and_partition_stream is not None:
         get_accelerator().current_stream().wait_stream(zero.reduce_and_partition_stream)
@@ -61,7 +63,8 @@ class Stage3Holder:
 
     def _gather(self, fetch: Any, release: Any) -> None:
         if not self._gathered:
-            fetch(self.module)
+            with _without_waits():
+                fetch(self.module)
             for whole, param in zip(self._whole, self.params, strict=True):
                 whole.untyped_storage().resize_(whole.nbytes)
                 whole.copy_(param.data)
@@ -151,6 +154,7 @@ class Stage3Engine(Configured, UnitEngine):
             numel = sum(param.ds_numel for holder in holders for param in holder.params if param.requires_grad)
             top, config = nn.ModuleList(holder.module for holder in holders), engine_config(self.config, dtype, numel)
             self.engines[dtype] = engine = start_engine(top, config, self.ranks.device, self.until_release)
+            _gather_on_the_compute_stream(engine)
             for holder in holders:
                 holder.engine = engine
             if numel and self._offloads:  # it would copy each result once more, for DeepSpeed's own step
@@ -184,10 +188,7 @@ class Stage3Engine(Configured, UnitEngine):
 
     def begin_forward(self) -> None:
         for engine in self.engines.values():
-            coordinator = _offload_of(engine).get_param_coordinator()
-            coordinator.reset_step()
-            if self.ranks.device.type != "cpu":
-                _gather_on_the_current_stream(coordinator)
+            _offload_of(engine).get_param_coordinator().reset_step()
 
     def settle(self) -> None:
         for dtype, engine in self.engines.items():
@@ -195,6 +196,7 @@ class Stage3Engine(Configured, UnitEngine):
                 _finish_reduction(engine.optimizer)
                 if self._offloads and self.ranks.device.type != "cpu":
                     torch.accelerator.current_stream().synchronize()  # the copies to the host
-            _offload_of(engine).partition_all_parameters()  # small ones too, which the step is about to change
+            with _without_waits():
+                _offload_of(engine).partition_all_parameters()  # small ones too, which the step is about to change
             for holder in self._held[dtype]:
                 holder.free()

@@ -1,5 +1,6 @@
 """FSDP2 shards, gathers, prefetches and reduces each holder. The units say when, through its private hooks."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.shards import even_spans
+from stoke_lightning.core.shards import even_spans, put_grad
 from stoke_lightning.strategies.fsdp.on_cpu import HostMemory
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
@@ -71,7 +72,9 @@ class FSDPHolder:
 
     def after_backward(self, grads: list[Tensor | None]) -> None:
         for param in reversed(self.params):
-            param.unsharded_param.grad = grads.pop()
+            if (grad := grads.pop()) is not None:
+                put_grad(param.unsharded_param, grad)  # in fp32, also for a weight that was gathered in half precision
+        grad = None
         self._group.post_backward()
 
     def collect(self) -> list[Tensor | None]:
@@ -112,6 +115,13 @@ class FSDPEngine(UnitEngine):
             self._memory.serve(holder.module, holder.params, holder.nbytes)
         self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
         return holder
+
+    def gather_as(self, holder: Any, dtypes: Sequence[torch.dtype]) -> None:
+        """FSDP's own policy has one type for a whole module, for good."""
+        for param, dtype in zip(holder.params, dtypes, strict=True):
+            if dtype != (param.param_dtype or param.orig_dtype):
+                param.param_dtype, param.all_gather_outputs = None if dtype == param.orig_dtype else dtype, []
+                vars(param).pop("_unsharded_param", None)
 
     def start(self) -> None:
         self._state: Any = fully_shard(self.top, mesh=self._mesh)._get_fsdp_state()

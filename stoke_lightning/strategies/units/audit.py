@@ -7,6 +7,8 @@ from torch import Tensor
 
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard
+from stoke_lightning.strategies.units.autocast import as_gathered
+from stoke_lightning.strategies.units.guards import changed_while_gathered_error
 
 _PERIOD = 128
 
@@ -52,7 +54,7 @@ class Audit:
 
     def _own_part(self, param: Tensor, weight: Tensor) -> Tensor:
         offset = self._shards[param].offset
-        return weight.detach().reshape(-1)[offset : offset + param.numel()]
+        return as_gathered(weight).detach().reshape(-1)[offset : offset + param.numel()]
 
     def compare(self, weights: Mapping[Tensor, Tensor]) -> None:
         """After a call that used these weights."""
@@ -71,8 +73,4 @@ class Audit:
 
     def _expect_equal(self, param: Tensor, first: Tensor, second: Tensor) -> None:
         if not torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True):
-            raise RuntimeError(
-                f"{self._shards[param].name!r} was changed while it was gathered, so the change would be missed or "
-                "lost. Change weights through `parameters()` before the step first uses the model, in a hook between "
-                "steps, or within `with stoke_lightning.full_weights(module):`."
-            )
+            raise changed_while_gathered_error(self._shards[param].name)

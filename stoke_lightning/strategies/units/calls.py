@@ -83,11 +83,9 @@ class Calls:
         self._opened.append(False)
         if unit.placed is None:
             self._use_root()
-            if self._root.placed is None or not (self.evaluation is None or self.evaluation.in_step):
+            if self._root.placed is None or not (self.evaluation is None or self.evaluation.fetch(unit)):
                 raise guards.outside_a_step_error(block)
-            if self.evaluation is not None:
-                self.evaluation.fetch(unit)
-            else:
+            if self.evaluation is None:
                 self._audit.note_call(number)
                 unit.open([param for param in unit.slots if param.requires_grad])
             self._opened[-1] = True

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from stoke_lightning.core.casting import CastModule, refuse_overlapping_parameters
@@ -17,16 +18,22 @@ from stoke_lightning.strategies.pieces import Places
 from stoke_lightning.strategies.reduction import WindowEngine
 from stoke_lightning.strategies.units import guards
 from stoke_lightning.strategies.units.audit import Audit
+from stoke_lightning.strategies.units.autocast import Autocast
 from stoke_lightning.strategies.units.calls import Calls
 from stoke_lightning.strategies.units.choice import assign_parameters
+from stoke_lightning.strategies.units.shard_server import ShardServer
 from stoke_lightning.strategies.units.unit import Holder, Pass, Unit
 
 
 @dataclass(frozen=True)
 class UnitOptions:
     blocks: Sequence[nn.Module]
-    # Where whole weights go after the run, if a rank may not hold them in memory.
-    staging: Staging | None
+    # Whether a rank may hold all weights there. What it may not hold in host memory lies in `staging`.
+    fits_on_device: bool
+    fits_on_host: bool
+    staging: Staging
+    # A gloo group of all ranks, unless there is only one.
+    host_group: dist.ProcessGroup | None
     manual: bool
     compute_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
@@ -76,10 +83,13 @@ class CuttingEngine(WindowEngine):
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
+        self._server = ShardServer(self._shards, self.ranks, options.host_group)
+        self.until_release.callback(self._server.close)
+        self._autocast = Autocast(self._server)
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}
         for block, slots in assigned.items():
-            unit = Unit(block_names[block], slots, self._pass, root=block is module)
+            unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
             self._cut(unit, exact)
@@ -93,6 +103,9 @@ class CuttingEngine(WindowEngine):
                 shard.spans, shard.offset = tuple(holder.spans[index]), holder.own[index].start
                 if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
                     shard.master = nn.Parameter(master)
+        for unit in self.units[1:]:  # not the root, whose weights any code in a step may read and keep
+            for param, slots in unit.slots.items():
+                self._autocast.watch(self._shards[param], (owner for owner, _ in slots))
         self._places = Places(cut)
         self._audit = Audit(self.ranks, self._shards)
         self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._shards, self._audit)
@@ -121,10 +134,16 @@ class CuttingEngine(WindowEngine):
     def build_view(self) -> ShardView:
         return ShardView(self._shards.values(), self.ranks, self.casting, whole_gradients=False, pieces=True)
 
+    def unwrap(self, *, together: bool = True) -> None:
+        if self.wrapped and together:
+            self.ranks.any([False])  # a rank may still be fetching weights in its last hook
+        super().unwrap(together=together)
+
     def release(self) -> None:
         for unit in self.units:
             unit.unplace()
             unit.holders, unit.pending = [], {}
+        self._autocast.forget()
         super().release()
         self._places = Places(())
 
@@ -146,8 +165,10 @@ class CuttingEngine(WindowEngine):
 
     def new_storage(self, shard: Shard, strides: tuple[int, ...]) -> Tensor:
         like = torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device="meta")
-        staging = self.options.staging
-        return torch.empty_like(like, device="cpu") if staging is None else staging.empty(like)
+        return self.host_tensor(like)
+
+    def host_tensor(self, like: Tensor) -> Tensor:
+        return super().host_tensor(like) if self.options.fits_on_host else self.options.staging.empty(like)
 
     def state_dict(self) -> dict[str, Any]:
         self._calls.allows_state_dict = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from stoke_lightning.core.engine import unused_parameters_error
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, put_grad
+from stoke_lightning.core.staging import page_out
 from stoke_lightning.strategies.pieces import GradientPieces
 from stoke_lightning.strategies.units.cutting import CuttingEngine, UnitOptions
-from stoke_lightning.strategies.units.evaluation import Evaluation
+from stoke_lightning.strategies.units.evaluation import Evaluation, UnitByUnit
 from stoke_lightning.strategies.units.shown_gradients import ShownGradients
-from stoke_lightning.strategies.units.unit import leads_through
+from stoke_lightning.strategies.units.turns import Turns
+from stoke_lightning.strategies.units.unit import Holder, leads_through
 
 
 class UnitEngine(CuttingEngine):
@@ -40,6 +43,9 @@ class UnitEngine(CuttingEngine):
     def settle(self) -> None:
         """Wait for all reductions, and free all gathered weights."""
 
+    def gather_as(self, holder: Holder, dtypes: Sequence[torch.dtype]) -> None:
+        """Between steps: the type that is enough for each weight from now on. It may go on gathering in a wider one."""
+
     # Training. The root stays gathered from its first use in a step to the end of backward.
 
     def before_forward(self) -> None:
@@ -63,6 +69,7 @@ class UnitEngine(CuttingEngine):
         root = self.units[0]
         self._places.put_back()
         with torch.inference_mode(False), torch.enable_grad():
+            self._server.offer()
             self.begin_forward()
             root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
         self._audit.remember(root.placed or {})
@@ -152,6 +159,10 @@ class UnitEngine(CuttingEngine):
             self._calls.evaluation.start()
 
     def after_step(self) -> None:
+        if self._audit.due and self.units[0].placed is None:
+            half = self._autocast.agree(self.ranks)
+            for holder, params in self._holders():
+                self.gather_as(holder, [half.get(param, param.dtype) for param in params])
         self._audit.after_step()
 
     # Outside training
@@ -161,12 +172,17 @@ class UnitEngine(CuttingEngine):
 
     @property
     def evaluates_together(self) -> bool:
-        return self.options.staging is not None
+        return not self.options.fits_on_device
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, *, in_steps: bool = True) -> Iterator[None]:
         self._rest()
-        self._calls.evaluation = evaluation = Evaluation(self.units, self.view, self.options.staging is None)
+        if self.options.fits_on_device or (self.options.fits_on_host and not in_steps):
+            evaluation = Evaluation(self.units, self.view)
+        else:
+            snapshot = self._snapshot if self.options.fits_on_host else None
+            evaluation = UnitByUnit(self.units, self.view, self._turns, self._server, snapshot)
+        self._calls.evaluation = evaluation
         self._audit.due_in_evaluation = True
         try:
             evaluation.start()
@@ -174,6 +190,16 @@ class UnitEngine(CuttingEngine):
         finally:
             evaluation.stop()
             self._calls.evaluation = self._audit.due_in_evaluation = None
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self._server.store, self.ranks.size)
+
+    def _snapshot(self, param: Tensor) -> Tensor:
+        """Off the device, which for CPU ranks means in a file."""
+        copy = self.options.staging.empty(param) if self.ranks.device.type == "cpu" else self.host_tensor(param)
+        page_out(copy.copy_(param.detach()))
+        return copy
 
     @contextmanager
     def evaluation_step(self) -> Iterator[None]:

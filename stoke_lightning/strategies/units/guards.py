@@ -27,6 +27,14 @@ def copied_module_error(module: nn.Module) -> RuntimeError:
     )
 
 
+def changed_while_gathered_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name!r} was changed while it was gathered, so the change would be missed or lost. Change weights through "
+        "`parameters()` before the step first uses the model, in a hook between steps, or within "
+        "`with stoke_lightning.full_weights(module):`."
+    )
+
+
 def explain(error: BaseException) -> None:
     """torch's own message says only that a size is wrong."""
     if isinstance(error, (RuntimeError, IndexError)) and re.search("size|shape|dimension|allocated|-D", str(error)):

@@ -17,7 +17,7 @@ from stoke_lightning._settings import checked, flag, optional_flag, strings
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.staging import Staging, is_staged
-from stoke_lightning.core.whole import whole_shapes, whole_weights
+from stoke_lightning.core.whole import whole_shapes
 from stoke_lightning.strategies.base import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
@@ -33,7 +33,8 @@ class UnitStrategy(DistributedStrategy):
             By default the blocks that a transformers model names, else the repeated modules.
         activation_checkpointing: Compute each unit's activations again in backward, and do not keep them.
         gather_weights: Whether a rank may hold all weights, on its device for evaluation and in host memory after the
-            run. By default yes, unless the model was built in `configure_model` or on the meta device.
+            run. By default only in host memory, and not even there if the model was built in `configure_model` or on
+            the meta device.
         staging_dir: Where whole weights lie that a rank may not hold in memory. By default the temporary folder.
         no_sync: Keep whole gradients until the end of an accumulation window: less traffic, and more memory.
     """
@@ -63,11 +64,15 @@ class UnitStrategy(DistributedStrategy):
         self.staging = Staging(None if staging_dir is None else str(staging_dir))
 
     def unit_options(self, module: LightningModule) -> UnitOptions:
-        gather = self.gather_weights
-        if gather is None:
-            gather = not any(is_staged(param) for param in module.parameters())
-        blocks = choose_blocks(module, self.units)
-        return UnitOptions(blocks, None if gather else self.staging, manual=steps_by_hand(module))
+        by_default = not any(is_staged(param) for param in module.parameters())
+        return UnitOptions(
+            choose_blocks(module, self.units),
+            fits_on_device=bool(self.gather_weights),
+            fits_on_host=by_default if self.gather_weights is None else self.gather_weights,
+            staging=self.staging,
+            host_group=self.host_group("guards"),
+            manual=steps_by_hand(module),
+        )
 
     def hides_weights(self) -> str | None:
         return "a rank holds only pieces of them" if self.cuts_weights else super().hides_weights()
@@ -97,8 +102,7 @@ class UnitStrategy(DistributedStrategy):
         _lightning.after_evaluation_epoch_start(trainer, self.engine.weights_changed, self.until_teardown)
         for callback in _lightning.callbacks_of(trainer):
             if isinstance(callback, ModelSummary):
-                summarise = partial(self._summarise, callback.on_fit_start)
-                self.until_teardown.enter_context(_lightning.overriding(callback, on_fit_start=summarise))
+                _lightning.around_summary(callback, self._running_example, self._counting, self.until_teardown)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """It may be called again during a run, and parameter groups often depend on shapes."""
@@ -112,11 +116,17 @@ class UnitStrategy(DistributedStrategy):
         if self.cuts_weights and engine is not None and engine.wrapped:
             explain(exception)
 
-    def _summarise(self, hook: Any, trainer: Trainer, module: LightningModule) -> None:
-        """Lightning's summary counts the parameters, and calls the module if that has an example input."""
-        calls = module.example_input_array is not None
-        with whole_weights(self.engine, None, self.root_device) if calls else whole_shapes(self.engine):
-            hook(trainer, module)
+    @contextmanager
+    def _running_example(self) -> Iterator[None]:
+        assert self.lightning_module is not None
+        with ExitStack() as stack:
+            if self.lightning_module.example_input_array is not None:
+                stack.enter_context(self.engine.evaluating())
+                stack.enter_context(self.engine.evaluation_step())
+            yield
+
+    def _counting(self) -> AbstractContextManager[None]:
+        return whole_shapes(self.engine)
 
     # The whole module stays on the host, and out of memory if it is built here.
 

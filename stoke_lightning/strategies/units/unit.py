@@ -12,6 +12,7 @@ from stoke_lightning.core.engine import plain_backward_error
 from stoke_lightning.core.shards import Span
 from stoke_lightning.core.staging import FreedMemory
 from stoke_lightning.strategies.reduction import sparse_gradient_error
+from stoke_lightning.strategies.units.autocast import Autocast, AutocastWeight, as_gathered
 from stoke_lightning.strategies.units.choice import Slots
 
 
@@ -55,7 +56,7 @@ class Pass:
 
 
 class Unit:
-    def __init__(self, name: str, slots: Slots, shared: Pass, *, root: bool) -> None:
+    def __init__(self, name: str, slots: Slots, shared: Pass, autocast: Autocast, *, root: bool) -> None:
         self.name = name
         self.root = root
         self.slots = slots
@@ -66,7 +67,7 @@ class Unit:
         self.placed: dict[Tensor, Tensor] | None = None
         # Whole gradients that were not sent yet.
         self.pending: dict[Tensor, Tensor] = {}
-        self._pass = shared
+        self._pass, self._autocast = shared, autocast
         self._anchor: Tensor | None = None
         self._in_backward = False
         self._graph_task = -1
@@ -101,8 +102,10 @@ class Unit:
             if self.root:
                 holder.after_forward()
         self._anchor = None
+        device = next((weight.device for weight in weights.values()), None)
+        weights = {param: self._autocast.show(param, weight) for param, weight in weights.items()}
         if torch.is_grad_enabled() and weights:
-            token = next(iter(weights.values())).new_empty(0).requires_grad_()
+            token = torch.empty(0, device=device, requires_grad=True)
             self._anchor, *tracked = _Weights.apply(token, self, {param: weights[param] for param in differentiable})
             weights.update(zip(differentiable, tracked, strict=True))
         self.place(weights)
@@ -115,8 +118,13 @@ class Unit:
         found: list[Tensor] = []
         apply_to_collection(output, Tensor, found.append, allow_frozen=True)
         # A block of learned positions returns a view of its weight.
-        storages = {weight.untyped_storage()._cdata for weight in weights.values()}
-        new = {t: t.clone() for t in found if t.layout == torch.strided and t.untyped_storage()._cdata in storages}
+        storages = {as_gathered(weight).untyped_storage()._cdata for weight in weights.values()}
+        new = {
+            t: t.clone()
+            for t in found
+            if isinstance(t, AutocastWeight) or (t.layout == torch.strided and t.untyped_storage()._cdata in storages)
+        }
+        self._free_copies()
         for holder, _ in self.holders:
             holder.after_forward()
         if anchor is not None and output is not None and not found:
@@ -130,6 +138,10 @@ class Unit:
             new.update(zip(tracked, tied, strict=True))
         return apply_to_collection(output, Tensor, lambda t: new.get(t, t), allow_frozen=True) if new else output
 
+    def _free_copies(self) -> None:
+        for use in self._autocast.uses(self.slots):
+            use.free()
+
     # Backward
 
     def enter_backward(self, weights: dict[Tensor, Tensor]) -> None:
@@ -140,6 +152,8 @@ class Unit:
             self._graph_task = torch._C._current_graph_task_id() if self._pass.running else -1
             for holder, _ in () if self.root else self.holders:
                 holder.before_backward()
+            for use in self._autocast.uses(weights):
+                use.refill()
         self.place(weights)
 
     def take(self, grads: dict[Tensor, Tensor | None]) -> None:
@@ -163,9 +177,10 @@ class Unit:
         # All ranks must send the same tensors. The engine decides before the step what these zeros mean.
         for param, weight in (self.placed or {}).items() if self._in_backward else ():
             if param.requires_grad and param not in self.pending:
-                self.pending[param] = weight.new_zeros(weight.shape)
+                self.pending[param] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
         self._in_backward = False
         self.unplace()
+        self._free_copies()
         for holder, params in self.holders:
             leaving = [param for param in params if param in self.pending] if self._pass.reduces else []
             self._pass.sent.update(leaving)
@@ -210,7 +225,7 @@ class _Weights(torch.autograd.Function):
     def forward(ctx: Any, token: Tensor, unit: Unit, weights: dict[Tensor, Tensor]) -> tuple[Tensor, ...]:
         ctx.unit, ctx.params = unit, list(weights)
         ctx.set_materialize_grads(False)
-        return token.detach(), *(weight.data for weight in weights.values())
+        return token.detach(), *weights.values()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[None, ...]:

@@ -14,7 +14,7 @@ from tests.support.device.runtime import TYPE, library, module
 BACKEND = "simulated_ccl"
 REDUCTIONS = [
     (dist.ReduceOp.SUM, lambda rows: rows.sum(0)),
-    (dist.ReduceOp.AVG, lambda rows: rows.mean(0)),
+    (dist.ReduceOp.AVG, lambda rows: rows.mean(0) if rows.is_floating_point() else rows.sum(0) // len(rows)),
     (dist.ReduceOp.MAX, lambda rows: rows.amax(0)),
     (dist.ReduceOp.MIN, lambda rows: rows.amin(0)),
 ]
@@ -30,6 +30,15 @@ def check(tensor, device):
         raise RuntimeError(f"A collective of the group on {device} got a tensor on {tensor.device}.")
     if tensor.is_sparse or not (tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)):
         raise ValueError("Tensors must be non-overlapping and dense.")
+
+
+@contextmanager
+def as_hardware():
+    library.act_as_hardware(True)
+    try:
+        yield
+    finally:
+        library.act_as_hardware(False)
 
 
 class Work(dist.Work):
@@ -62,12 +71,8 @@ class Group(dist.ProcessGroup):
         for tensor in tensors:
             check(tensor, self.stream.device)
             tensor.record_stream(self.stream)
-        library.act_as_hardware(True)
-        try:
-            with module.stream(self.stream), torch.no_grad(), torch.autocast(TYPE, enabled=False):
-                yield
-        finally:
-            library.act_as_hardware(False)
+        with as_hardware(), module.stream(self.stream), torch.no_grad(), torch.autocast(TYPE, enabled=False):
+            yield
 
     def run(self, inputs, outputs, compute):
         """`compute` takes each input as rows, one from each rank, and gives the outputs."""
@@ -139,4 +144,15 @@ class Group(dist.ProcessGroup):
     _device_types = property(lambda self: [torch.device(TYPE)])
 
 
+def gloo_allreduce(group, tensors, *options, original=dist.ProcessGroup.allreduce):
+    """gloo takes CUDA tensors too, which its own thread copies."""
+    if tensors[0].is_cpu:
+        return original(group, tensors, *options)
+    with as_hardware():
+        (work := original(group, [on_host := tensors[0].cpu()], *options)).wait()
+        tensors[0].copy_(on_host)
+    return work
+
+
+dist.ProcessGroup.allreduce = gloo_allreduce
 dist.Backend.register_backend(BACKEND, Group, devices=[TYPE])

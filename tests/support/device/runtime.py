@@ -29,7 +29,8 @@ def build():
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
-            flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib", "-lc10", "-ltorch_cpu"
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{home}/include"]
+            flags += [f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
             subprocess.run(["g++", *sources, *flags, "-o", library.with_suffix(".new")], check=True)
             library.with_suffix(".new").rename(library)
     return library

@@ -1,0 +1,199 @@
+"""The weights of blocks under autocast, whose half-precision copies autograd would keep from forward to backward.
+
+A block sees each fp32 matrix as an `AutocastWeight`, which notices what is done with it. The copy that autocast makes
+is freed and refilled with the block. A matrix that has only ever been cast is then gathered in half precision, and
+needs no copy. If something asks for its fp32 values after all, they are fetched, so the numbers are plain autocast's.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
+
+from stoke_lightning.core.casting import HALF_TYPES
+from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.shards import Shard
+from stoke_lightning.strategies.units.guards import changed_while_gathered_error
+from stoke_lightning.strategies.units.shard_server import ShardServer
+
+# Autocast casts their weights. Compiled code shows nothing of that, so it is assumed.
+_USUALLY_CAST = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+@dataclass(eq=False)
+class Use:
+    """What the run has done with one matrix."""
+
+    shard: Shard
+    server: ShardServer
+    usually_cast: bool
+    cast: bool = False
+    read_in_fp32: bool = False
+    watched: bool = True
+    # The matrix as it was last gathered, and its values in the other types that were asked for.
+    gathered: Tensor | None = None
+    others: dict[torch.dtype, Tensor] = field(default_factory=dict)
+
+    def values(self, view: Tensor, dtype: torch.dtype) -> Tensor:
+        """A view of the gathered matrix, in any type. The result has a version counter of its own."""
+        assert self.gathered is not None
+        self.cast |= dtype != torch.float32
+        self.read_in_fp32 |= dtype == torch.float32
+        if view.dtype == dtype:
+            return view.data
+        offset = view.storage_offset() - self.gathered.storage_offset()
+        return self._filled(dtype).as_strided(view.shape, view.stride(), offset).data
+
+    def _filled(self, dtype: torch.dtype) -> Tensor:
+        assert self.gathered is not None
+        if dtype not in self.others:
+            with torch.inference_mode(False):
+                self.others[dtype] = torch.empty_like(self.gathered, dtype=dtype)
+        elif self.others[dtype].untyped_storage().nbytes():
+            return self.others[dtype]
+        other = self.others[dtype]
+        other.untyped_storage().resize_(other.nbytes)
+        is_exact = self.gathered.dtype == torch.float32
+        return other.copy_(self.gathered if is_exact else self.server.fetch(self.shard.param))
+
+    def free(self) -> None:
+        """Autograd has saved autocast's copy itself, and in place of fp32 values the weight that gave them."""
+        self.others.pop(torch.float32, None)
+        for other in self.others.values():
+            other.untyped_storage().resize_(0)
+
+    def refill(self) -> None:
+        for dtype in self.others:
+            self._filled(dtype)
+
+
+# By storage and offset. `torch.compile` builds an `AutocastWeight` anew from its gathered tensor alone.
+_USES: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, "weakref.ref[Use]"]] = weakref.WeakKeyDictionary()
+
+
+def _use_of(gathered: Tensor) -> Use | None:
+    """None while `torch.compile` traces."""
+    uses = _USES.get(gathered.untyped_storage()) if type(gathered) is Tensor else None
+    return None if uses is None else uses[max(start for start in uses if start <= gathered.storage_offset())]()
+
+
+class AutocastWeight(Tensor):
+    """An fp32 weight, or a view of one, whose values were gathered in fp32 or in half precision."""
+
+    gathered: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, gathered: Tensor) -> "AutocastWeight":
+        if gathered.dtype == torch.float32 and type(gathered) is Tensor:  # a C++ extension may read its memory
+            weight = Tensor._make_subclass(cls, gathered)
+        else:
+            layout = gathered.shape, gathered.stride(), gathered.storage_offset()
+            weight = Tensor._make_wrapper_subclass(cls, *layout, dtype=torch.float32, device=gathered.device)
+        weight.gathered = gathered
+        return weight
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["gathered"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: Any) -> "AutocastWeight":
+        return AutocastWeight(inner["gathered"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0], kwargs or {}
+        if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if op.is_view and op is not torch.ops.aten.view.dtype:
+            views = tree_map_only(Tensor, cls, op(first.gathered, *args[1:], **kwargs))
+            return return_and_correct_aliasing(op, args, kwargs, views)
+        if op is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] in HALF_TYPES:
+            return first._values(kwargs["dtype"], op)
+        writes = op._schema.is_mutable and isinstance(first, cls)
+        if writes and first.gathered.dtype != torch.float32 and (use := _use_of(first.gathered)):
+            raise changed_while_gathered_error(use.shard.name)
+        args, kwargs = tree_map_only(cls, lambda weight: weight._values(torch.float32, op), (args, kwargs))
+        return op(*args, **kwargs)
+
+    def _values(self, dtype: torch.dtype, op: Any = None) -> Tensor:
+        if use := _use_of(self.gathered):
+            return use.values(self.gathered, dtype)
+        if self.gathered.dtype not in (dtype, torch.float32):
+            raise UnsupportedOperatorException(op)  # `torch.compile` then leaves that operation to run as it is
+        return self.gathered.to(dtype, copy=dtype != torch.float32)
+
+    def _own_cast(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """The user may keep or change the result of a cast of their own, so it is not one that the block frees."""
+        result = getattr(Tensor, name)(self, *args, **kwargs)
+        return result.clone() if isinstance(result, Tensor) and result.dtype in HALF_TYPES else result
+
+    def _on_values(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """For the methods that reach past the dispatcher."""
+        return getattr(self._values(torch.float32), name)(*args, **kwargs)
+
+
+for _name in ("to", "half", "bfloat16", "type", "type_as"):
+    setattr(AutocastWeight, _name, partialmethod(AutocastWeight._own_cast, _name))
+for _name in ("data_ptr", "numpy", "tolist", "__deepcopy__", "__reduce_ex__"):
+    setattr(AutocastWeight, _name, partialmethod(AutocastWeight._on_values, _name))
+
+
+def as_gathered(weight: Tensor) -> Tensor:
+    return weight.gathered if isinstance(weight, AutocastWeight) else weight
+
+
+class Autocast:
+    """For all blocks of one module."""
+
+    def __init__(self, server: ShardServer) -> None:
+        self._server = server
+        self._uses: dict[Tensor, Use] = {}
+        self._types: set[torch.dtype] = set()
+
+    def watch(self, shard: Shard, owners: Iterable[nn.Module]) -> None:
+        """Vectors are too small to matter, and cuDNN reads the memory of an RNN's weights."""
+        owners = list(owners)
+        is_matrix = len(shard.shape) > 1 and shard.shape.numel() > 0 and shard.param.dtype == torch.float32
+        if is_matrix and not any(isinstance(owner, nn.RNNBase) for owner in owners):
+            usually_cast = all(isinstance(owner, _USUALLY_CAST) for owner in owners)
+            self._uses[shard.param] = Use(shard, self._server, usually_cast)
+
+    def show(self, param: Tensor, gathered: Tensor) -> Tensor:
+        """A gathered weight as its block sees it."""
+        if (use := self._uses.get(param)) is None or not use.watched:
+            return gathered
+        if torch.is_autocast_enabled(gathered.device.type):
+            self._types.add(torch.get_autocast_dtype(gathered.device.type))
+        elif gathered.dtype == torch.float32:
+            return gathered
+        use.gathered = gathered
+        use.others.pop(gathered.dtype, None)
+        _USES.setdefault(gathered.untyped_storage(), {})[int(gathered.storage_offset())] = weakref.ref(use)
+        return AutocastWeight(gathered)
+
+    def forget(self) -> None:
+        self._uses = {}
+
+    def uses(self, params: Iterable[Tensor]) -> list[Use]:
+        return [self._uses[param] for param in params if param in self._uses]
+
+    def agree(self, ranks: Ranks) -> dict[Tensor, torch.dtype]:
+        """Between steps, pool what the ranks have seen. Returns the matrices to gather in half precision."""
+        uses = list(self._uses.values())
+        flags = [dtype in self._types for dtype in HALF_TYPES]
+        seen = ranks.any([*flags, *(flag for use in uses for flag in (use.cast, use.read_in_fp32))])
+        types = [dtype for dtype, is_seen in zip(HALF_TYPES, seen, strict=False) if is_seen]
+        half = {}
+        for use, cast, read in zip(uses, seen[2::2], seen[3::2], strict=True):
+            use.watched = cast or not read
+            if len(types) == 1 and not read and (cast or use.usually_cast):
+                half[use.shard.param] = types[0]
+        return half
