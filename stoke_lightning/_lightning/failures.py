@@ -16,11 +16,13 @@ from stoke_lightning._lightning import wrap
 from stoke_lightning.core.watch import Watch
 
 
-def start_watch(trainer: Trainer, run: int, one_machine: bool, until: ExitStack) -> Watch:
+def start_watch(
+    trainer: Trainer, run: int, one_machine: bool, all_failed: Callable[[], bool], until: ExitStack
+) -> Watch:
     launcher = trainer.strategy.launcher
     kill = partial(launcher.kill, signal.SIGKILL) if isinstance(launcher, _SubprocessScriptLauncher) else None
     # Between machines, a broken connection to the store need not mean that a rank is gone.
-    watch = Watch(run, one_machine, lambda: trainer.interrupted, kill)
+    watch = Watch(run, trainer.strategy.root_device, one_machine, lambda: trainer.interrupted, all_failed, kill)
     until.callback(watch.close)
 
     def end(original: Callable[[], Any]) -> Any:

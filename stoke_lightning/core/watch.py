@@ -3,13 +3,16 @@
 It talks through the key-value store where the ranks met, which works while a collective hangs.
 """
 
+import math
 import os
 import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from stoke_lightning.core.places import by_rank, users_place
@@ -25,28 +28,42 @@ _NO_STORE = "The process where the ranks met is gone. That is rank 0, unless the
 
 
 class Watch:
-    """One run. `is_ending` tells whether this rank has an exception of its own, and `kill` ends its child ranks."""
+    """One run.
+
+    Args:
+        is_ending: Whether this rank has an exception of its own.
+        all_failed: Whether the other ranks have one too, at the same collective.
+        kill: Ends this rank's child ranks.
+    """
 
     def __init__(
-        self, run: int, needs_store: bool, is_ending: Callable[[], bool], kill: Callable[[], None] | None
+        self,
+        run: int,
+        device: torch.device,
+        needs_store: bool,
+        is_ending: Callable[[], bool],
+        all_failed: Callable[[], bool],
+        kill: Callable[[], None] | None,
     ) -> None:
         # Whether losing the store means that the job is lost.
         self.needs_store = needs_store
         self._store = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._is_ending, self._kill = is_ending, kill
+        self._rank, self._size, self._device = dist.get_rank(), dist.get_world_size(), device
+        self._is_ending, self._all_failed, self._kill = is_ending, all_failed, kill
         self._watched = threading.get_ident()
+        self._error: BaseException | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="stoke-watch", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        """After a failure it waits for the check of the device: a stalled one would block the exit too."""
         self._closed.set()
-        self._thread.join(_ANSWER_SECONDS)
+        self._thread.join(_ANSWER_SECONDS + (2 * _GRACE_SECONDS if self._may_stall else 0))
 
     def report(self, error: BaseException, call: str) -> str | None:
         """Tell the other ranks. If the error says only that contact was lost, returns what is known of the cause."""
-        self.close()
+        self._error = error
         waited = isinstance(error, dist.DistError) or bool(_LOST_CONTACT.search(str(error)))
         state = f"waited in {call}" if waited else f"raised {type(error).__name__}: {str(error).rstrip('.')}"
         try:
@@ -65,17 +82,36 @@ class Watch:
 
     def _watch(self) -> None:
         news = self._wait_for_news()
-        if news is None or self._closed.wait(_GRACE_SECONDS) or self._is_ending():
-            return
-        print(f"{news} Rank {self._rank}, {self._place()}, cannot go on and ends.", file=sys.stderr, flush=True)
+        deadline = math.inf if news is None else time.monotonic() + _GRACE_SECONDS
+        while not self._is_ending() and not self._closed.wait(_POLL_SECONDS):
+            if time.monotonic() > deadline:
+                self._exit(f"{news} Rank {self._rank}, {self._place()}, cannot go on and ends.")
+        if self._may_stall and not self._device_finishes() and not self._all_failed():
+            cause = traceback.format_exception(self._error) if self._error else [f"{news} " if news else ""]
+            self._exit(f"{''.join(cause)}Rank {self._rank} ends here: its device waits for a rank that is gone.")
+
+    @property
+    def _may_stall(self) -> bool:
+        """Under NCCL a collective whose peer is gone raises nothing, and all that waits for the device blocks."""
+        return self._device.type != "cpu" and self._is_ending()
+
+    def _device_finishes(self) -> bool:
+        probe = threading.Thread(target=torch.accelerator.synchronize, args=[self._device], daemon=True)
+        probe.start()
+        probe.join(_GRACE_SECONDS)
+        return not probe.is_alive()
+
+    def _exit(self, message: str) -> None:
+        print(message, file=sys.stderr, flush=True)
         if self._kill is not None:
             self._kill()
         os._exit(1)
 
     def _wait_for_news(self) -> str | None:
+        """Of another rank's failure. None once this rank is ending by itself."""
         news = None
         try:
-            while news is None and not self._closed.wait(_POLL_SECONDS):
+            while news is None and not self._closed.wait(_POLL_SECONDS) and not self._is_ending():
                 if self._store.check(["failure"]):
                     news = self._store.get("failure").decode()
                     self._store.compare_set(str(self._rank), "", self._place())

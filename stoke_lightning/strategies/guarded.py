@@ -53,7 +53,8 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
             return
         roll, until = RollCall(group), self.until_teardown
         run = roll.meet("the start of a run", secrets.randbits(62))[0]
-        watch, stops = start_watch(trainer, run, self.on_one_machine, until), Stops(trainer, roll, until)
+        watch = start_watch(trainer, run, self.on_one_machine, self._all_failed, until)
+        stops = Stops(trainer, roll, until)
         lockstep = Lockstep(trainer, roll, stops, self._empty_batches, self.allow_skipped_batches, until)
         until.enter_context(_lightning.overriding(self, _roll=roll, _watch=watch, _lockstep=lockstep))
         Logs(trainer, roll, ranks_of(self), until)

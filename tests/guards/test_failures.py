@@ -64,7 +64,9 @@ def test_under_a_launcher_the_job_ends_and_leaves_no_process(tmp_path, fault, la
 
 
 def report(run, message):
-    return Watch(run, False, lambda: True, None).report(RuntimeError(message), "`backward`")
+    return Watch(run, torch.device("cpu"), False, lambda: True, lambda: False, None).report(
+        RuntimeError(message), "`backward`"
+    )
 
 
 def test_a_collective_that_anothers_timeout_has_closed_counts_as_waiting(ranks):
