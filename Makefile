@@ -108,7 +108,7 @@ wheels: $(BENCH_READY)
 # These use $(PYTHON) with the torch that it has, and leave its packages as they are.
 $(OFFLINE): $(wildcard build/wheels/*.whl)
 	rm -rf $@ && mkdir -p $@
-	$(if $^,$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target $@ $^ || { rm -rf $@; exit 1; })
+	$(if $^,$(PYTHON) tools/install_wheels.py build/wheels $@ || { rm -rf $@; exit 1; })
 
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/$(OFFLINE)$(if $(PYTHONPATH),:$(PYTHONPATH))
 

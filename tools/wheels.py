@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 from importlib.metadata import distribution
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -20,15 +21,19 @@ def closure(texts, found):
         name = canonicalize_name(requirement.name)
         if name in found and not requirement.extras:
             continue
-        found[name] = (installed := distribution(name)).version
-        extras = [{"extra": extra} for extra in ("", *requirement.extras)]
-        needs = [need for need in map(Requirement, installed.requires or ()) if _applies(need, extras)]
-        closure(map(str, needs), found)
+        found[name] = distribution(name).version
+        closure(map(str, needs_of(requirement)), found)
     return found
 
 
-def _applies(need, extras):
-    return need.marker is None or any(map(need.marker.evaluate, extras))
+def needs_of(requirement):
+    extras = [{"extra": extra} for extra in ("", *requirement.extras)]
+    needs = map(Requirement, distribution(requirement.name).requires or ())
+    return [need for need in needs if need.marker is None or any(map(need.marker.evaluate, extras))]
+
+
+def _extras(requirement):
+    return f"[{','.join(requirement.extras)}]" if requirement.extras else ""
 
 
 def main():
@@ -42,6 +47,10 @@ def main():
     subprocess.run([*pip, "wheel", "--no-deps", "-w", args.folder, *map(pins.pop, BUILT_HERE)], check=True)
     binary = ["--no-deps", "--only-binary=:all:", "--python-version", args.python]
     subprocess.run([*pip, "download", *binary, "-d", args.folder, *pins.values()], check=True)
+    # What install_wheels.py asks pip for. The package itself runs from the clone.
+    own, *others = map(Requirement, WANTED)
+    wanted = [f"{need.name}{_extras(need)}{need.specifier}" for need in (*needs_of(own), *others)]
+    Path(args.folder, "requirements.txt").write_text("\n".join(wanted))
 
 
 if __name__ == "__main__":
