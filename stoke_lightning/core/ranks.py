@@ -56,8 +56,24 @@ class TorchRanks(Ranks):
         self.size = dist.get_world_size()
 
     def all_reduce(self, tensor: Tensor, op: Literal["sum", "max"] = "sum") -> Tensor:
+        if tensor.is_sparse:
+            assert op == "sum"
+            return tensor.copy_(self._sparse_sum(tensor.coalesce()))
         dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
         return tensor
+
+    def _sparse_sum(self, tensor: Tensor) -> Tensor:
+        """NCCL takes only dense tensors. The host waits for the numbers of rows."""
+        counts = self.all_gather(torch.tensor([tensor._nnz()], device=tensor.device)).tolist()
+
+        def of_all_ranks(rows: Tensor) -> Tensor:
+            padded = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
+            padded[: len(rows)] = rows
+            each = self.all_gather(padded.view(-1)).view(self.size, *padded.shape)
+            return torch.cat([theirs[:count] for theirs, count in zip(each, counts, strict=True)])
+
+        indices, values = of_all_ranks(tensor._indices().T).T, of_all_ranks(tensor._values())
+        return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
 
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         data = [tensor.data for tensor in tensors]

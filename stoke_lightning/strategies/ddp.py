@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from stoke_lightning._settings import checked, flag, optional_flag, passed_on, positive
@@ -29,6 +31,15 @@ _RESERVED = {
     ),
 }
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
+
+
+def _average_bucket(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP hands a sparse gradient to the backend as it is, and NCCL refuses it."""
+    if not bucket.buffer().is_sparse:
+        return allreduce_hook(None, bucket)  # type: ignore[arg-type]
+    averaged: torch.futures.Future[Tensor] = torch.futures.Future()
+    averaged.set_result(ranks.all_reduce(bucket.buffer() / ranks.size))
+    return averaged
 
 
 class DDPEngine(Engine):
@@ -52,6 +63,8 @@ class DDPEngine(Engine):
         self.model = DistributedDataParallel(
             self.module, device_ids=None if device.type == "cpu" else [device.index], **self._arguments
         )
+        if any(getattr(module, "sparse", False) is True for module in self.module.modules()):
+            self.model.register_comm_hook(self.ranks, _average_bucket)
         self._params = list(self.module.parameters())
         self._covered = [param.requires_grad for param in self._params]
         self._left_out = [param for param in self._params if not param.requires_grad]
@@ -122,11 +135,12 @@ class DDPEngine(Engine):
         if not self._unreduced:
             return
         self._unreduced = False
-        used = self.ranks.any([param.grad is not None for param in self._params])
-        for param, is_used in zip(self._params, used, strict=True):
+        kinds = [(param.grad is not None, param.grad is not None and param.grad.is_sparse) for param in self._params]
+        found = self.ranks.any([flag for kind in kinds for flag in kind])
+        for param, is_used, is_sparse in zip(self._params, found[::2], found[1::2], strict=True):
             if is_used:
                 if param.grad is None:
-                    param.grad = torch.zeros_like(param)
+                    param.grad = torch.zeros_like(param).to_sparse(1) if is_sparse else torch.zeros_like(param)
                 self.ranks.all_reduce(param.grad.div_(self.ranks.size))
 
 

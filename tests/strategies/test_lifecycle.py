@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from stoke_lightning.core.ranks import TorchRanks
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
@@ -221,8 +222,7 @@ def untie_and_make_sparse(net):
     net.embedding.sparse = True
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
-def test_sparse_gradients(precision):
+def plain_sparse_loop():
     model = Sparse(Recipe())
     reference, optimizer = train(Recipe(epochs=0)), model.configure_optimizers()
     for batch in global_batches(6) * 2:
@@ -230,4 +230,19 @@ def test_sparse_gradients(precision):
         loss_of(model.net, batch).backward()
         optimizer.step()
     reference.end = snapshot(model.net)
-    assert_matches(reference, [fit("stoke_single", precision, model=Sparse)], precision)
+    return reference
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp", "stoke_oss"])
+def test_sparse_gradients(run, strategy, precision):
+    assert_matches(plain_sparse_loop(), run(fit, strategy, precision, model=Sparse), precision)
+
+
+def sum_of_uneven_rows():
+    rows = torch.tensor([[[1.0, 2.0], [0, 0], [3, 4]], [[0, 0]] * 3, [[0, 0], [0, 0], [5, 6]]])[rank()]
+    return TorchRanks(torch.device("cpu")).all_reduce(rows.to_sparse(1)).to_dense().tolist()
+
+
+def test_a_sparse_sum_where_a_rank_has_no_rows(ranks):
+    assert ranks(3)(sum_of_uneven_rows) == [[[1, 2], [0, 0], [8, 10]]] * 3
