@@ -33,6 +33,8 @@ class OrderedSDDP(ShardedDataParallel):
         # Parameters whose gradient has a part that was not reduced yet, and those that are with their owner.
         self._open: set[Tensor] = set()
         self._reduced: set[Tensor] = set()
+        self._unwaited_bytes = 0
+        self._most_unwaited_bytes = min(sum(param.nbytes for param in module.parameters()) // 8, 2**28)
         self.refresh_trainable()
 
     def train(self, mode: bool = True) -> "OrderedSDDP":
@@ -106,6 +108,12 @@ class OrderedSDDP(ShardedDataParallel):
         if param in self._slots:
             param.grad = self._slots[param].copy_(grad)
         self._senders[param]()
+        self._unwaited_bytes += grad.nbytes
+        # FairScale frees a gradient once it sees its reduction completed, and a host that runs ahead never does.
+        if not grad.is_cpu and self._unwaited_bytes > self._most_unwaited_bytes and self._work_handles:
+            latest, self._unwaited_bytes = self._work_handles.pop(), 0
+            self._consume_work_handles()  # the stream waits, not the host
+            self._work_handles.append(latest)
 
     @torch.no_grad()
     def _end(self) -> None:
