@@ -58,10 +58,6 @@ def test_a_bad_loss_is_named_at_the_next_check(gpus, strategy):
 @pytest.mark.parametrize("strategy", ["stoke_ddp", *SHARDED])
 def test_steps_that_are_not_logged_never_wait_for_the_device(gpus, strategy, tmp_path):
     changers = [Sparsity(0.5, params="*hidden*weight"), SelectiveGrad("*features.weight"), WeightCompression()]
-    callbacks = [*watching.watchers(tmp_path, 4), *changers, LogSparsity(4), ForbidsWaitsOutsideFourths()]
+    callbacks = [*watching.watchers(tmp_path, 4), *changers, LogSparsity(4), ForbidsWaits((5, 6, 10, 11))]
     (state,) = gpus(1)(fit_on_gpu, strategy, "stoke_amp", Recipe("AdamW", clip=0.5), callbacks)
     assert int(torch.count_nonzero(state["hidden.0.weight"])) == 111
-
-
-class ForbidsWaitsOutsideFourths(ForbidsWaits):
-    steps = (5, 6, 10, 11)

@@ -2,22 +2,36 @@
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
-from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
+from stoke_lightning.callbacks import Checkpoint, EMALoss, SyncedLoss, WeightEMA
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, net_state
 from tests.checkpoint.test_safe_saves import PLUGINS
 from tests.core import test_loss_weight as weights
 from tests.core.test_step import Unfreezes, unfreeze
 from tests.data.test_evaluation import Counts
+from tests.strategies.test_lifecycle import Sparse, plain_sparse_loop
 from tests.support.gpu import COUNT, ForbidsWaits, GPUs
-from tests.support.oracle import Recipe, snapshot, train
+from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import world_size
-from tests.support.training import CLASSES, DISTRIBUTED, FSDP, STRATEGIES, ZERO, Model, assert_matches, make_trainer
+from tests.support.training import (
+    CLASSES,
+    DISTRIBUTED,
+    FSDP,
+    STRATEGIES,
+    ZERO,
+    Model,
+    assert_identical,
+    assert_matches,
+    make_trainer,
+    tolerance,
+)
 
 pytestmark = pytest.mark.gpu
 # Horovod needs its NCCL build here (`make test HOROVOD_ARGS=--nccl`), and NCCL a card for each rank.
 SHARE_A_CARD = [strategy for strategy in DISTRIBUTED if strategy != "stoke_horovod"]
+WHOLE_RUN = Recipe("AdamW", clip=0.5)
 # gloo, which ranks that share a card talk through, waits for the device.
 WITHOUT_GLOO = [*((1, s) for s in STRATEGIES), *((2, s) for s in SHARE_A_CARD if COUNT > 1)]
 
@@ -48,7 +62,8 @@ def stop_and_resume(strategy, kind, path):
     def trainer(**arguments):
         return make_trainer(strategy, recipe=RECIPE, accelerator=GPUs(), plugins=[PLUGINS[kind]()], **arguments)
 
-    (first := trainer(max_steps=1)).fit(Model(RECIPE))
+    stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", True))
+    (first := trainer(callbacks=[stop])).fit(Model(RECIPE))
     first.save_checkpoint(path)
     trainer().fit(model := Model(RECIPE, seed=5), ckpt_path=path)
     return snapshot(model.net)
@@ -100,6 +115,40 @@ class WeighsOnTheDevice(Model):
 def test_a_weighted_step_never_waits_for_the_device(gpus, strategy):
     recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), ForbidsWaits()]
     assert_matches(train(recipe), gpus(1)(fit_on_gpu, strategy, None, recipe, callbacks, model=WeighsOnTheDevice))
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize(("size", "strategy"), [(1, "stoke_ddp"), (2, "stoke_ddp"), (2, "stoke_oss")])
+def test_sparse_gradients(gpus, size, strategy, precision):
+    assert_matches(plain_sparse_loop(), gpus(size)(fit_on_gpu, strategy, precision, Recipe(), model=Sparse), precision)
+
+
+def whole_run(strategy, precision, folder):
+    def trainer(**arguments):
+        callbacks = [Checkpoint(folder, every_n_steps=3), WeightEMA(0.5, use_for=[]), SyncedLoss(), EMALoss()]
+        arguments |= {"callbacks": [*callbacks, ForbidsWaits((8, 10))], "enable_checkpointing": True}
+        return make_trainer(strategy, precision, WHOLE_RUN, accelerator=GPUs(), **arguments)
+
+    trainer(max_steps=3).fit(Model(WHOLE_RUN))
+    (resumed := trainer()).fit(model := Model(WHOLE_RUN, seed=5))
+    losses = [*resumed.validate(model, verbose=False)[0].values(), *resumed.test(model, verbose=False)[0].values()]
+    (scores,) = resumed.predict(model)
+    resumed.save_checkpoint(folder / "last.pt")
+    return snapshot(model.net), losses, scores.float().cpu()
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize(("size", "strategy"), [(1, "stoke_single"), *((2, s) for s in SHARE_A_CARD if COUNT > 1)])
+def test_fit_resume_evaluate_and_save(gpus, size, strategy, precision, tmp_path):
+    states, losses, scores = zip(*gpus(size)(whole_run, strategy, precision, tmp_path), strict=True)
+    assert_matches(train(WHOLE_RUN), states, precision)
+    assert_identical(states[0], net_state(torch.load(tmp_path / "last.pt", map_location="cpu")))
+    (net := Net()).load_state_dict(states[0])
+    (batch,), bound = global_batches(1), tolerance(precision)
+    for rank in range(size):
+        assert losses[rank] == pytest.approx([loss_of(net, batch).item()] * 2, rel=bound)
+        expected = net(*batch[:2])[rank::size]
+        assert (scores[rank] - expected).norm() < bound * expected.norm()
 
 
 def validate_on_gpu(strategy):

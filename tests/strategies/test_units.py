@@ -207,14 +207,14 @@ def fit_stack(strategy, loss, settings=None, message=None):
     return trainer.global_step
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        *(a_skipped_and_a_frozen_block, outputs_changed_in_place, blocks_called_twice, a_call_without_gradients),
-        *(reentrant_checkpoints, other_checkpoints, a_gradient_penalty, frozen_for_one_call),
-        *(a_block_that_returns_its_weight, a_momentum_update_before_the_forward, a_recurrent_block),
-    ],
-)
+WAYS_TO_USE_BLOCKS = [
+    *(a_skipped_and_a_frozen_block, outputs_changed_in_place, blocks_called_twice, a_call_without_gradients),
+    *(reentrant_checkpoints, other_checkpoints, a_gradient_penalty, frozen_for_one_call),
+    *(a_block_that_returns_its_weight, a_momentum_update_before_the_forward, a_recurrent_block),
+]
+
+
+@pytest.mark.parametrize("loss", WAYS_TO_USE_BLOCKS)
 @pytest.mark.parametrize("no_sync", [False, True])
 @pytest.mark.parametrize("strategy", CUT_WEIGHTS)
 def test_ways_to_use_blocks(run, strategy, no_sync, loss):

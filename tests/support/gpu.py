@@ -40,7 +40,8 @@ class ForbidsWaits(L.Callback):
     Not in steps 4 and 8, after which the strategies that shard weights compare the ranks' calls.
     """
 
-    steps = (5, 6, 10, 11, 12)
+    def __init__(self, steps=(5, 6, 10, 11, 12)):
+        self.steps = steps
 
     def on_train_batch_start(self, trainer, module, batch, index):
         forbid_waits(trainer.global_step + 1 in self.steps)

@@ -58,8 +58,16 @@ class FSDPHolder:
         if self._root:
             self.module.unshard()
         else:
+            self._start_gather()
             self._state._pre_forward(self.module, _NO_INPUTS, {})
         return [param.unsharded_param.data for param in self.params]
+
+    def _start_gather(self) -> None:
+        """FSDP would hold the last unit's buffer until it has copied this unit out of its own: three units in all."""
+        self._group._prefetch_unshard(self._group, "forward")
+        if (last := self._group.comm_ctx.all_gather_state) is not None:
+            self._group._wait_all_gather_streams_on_event(last.event)
+            self._group.comm_ctx.all_gather_state = None
 
     def after_forward(self) -> None:
         if self._root:

@@ -72,5 +72,6 @@ class Audit:
             self._expect_equal(param, now, then)
 
     def _expect_equal(self, param: Tensor, first: Tensor, second: Tensor) -> None:
-        if not torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True):
+        # By their bits, which takes no memory and lets NaN equal itself.
+        if first.numel() and not torch.equal(first.view(torch.uint8), second.to(first).view(torch.uint8)):
             raise changed_while_gathered_error(self._shards[param].name)

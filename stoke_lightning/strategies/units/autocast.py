@@ -6,9 +6,8 @@ needs no copy. If something asks for its fp32 values after all, they are fetched
 """
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partialmethod
 from typing import Any
 
 import torch
@@ -23,8 +22,22 @@ from stoke_lightning.core.shards import Shard
 from stoke_lightning.strategies.units.guards import changed_while_gathered_error
 from stoke_lightning.strategies.units.shard_server import ShardServer
 
-# Autocast casts their weights. Compiled code shows nothing of that, so it is assumed.
-_USUALLY_CAST = (nn.Linear, nn.modules.conv._ConvNd)
+
+@dataclass
+class Role:
+    """What compiled code does with the matrices of one name in blocks of one class. They share their graphs.
+
+    It is the metadata of an `AutocastWeight`, which `torch.compile` copies, compares and pickles. All roles are equal.
+    """
+
+    cast: bool = field(default=False, compare=False, repr=False)
+    read_in_fp32: bool = field(default=False, compare=False, repr=False)
+
+    def __deepcopy__(self, memo: Any) -> "Role":
+        return self
+
+    def __reduce__(self) -> Any:
+        return Role, ()
 
 
 @dataclass(eq=False)
@@ -33,7 +46,7 @@ class Use:
 
     shard: Shard
     server: ShardServer
-    usually_cast: bool
+    role: Role
     cast: bool = False
     read_in_fp32: bool = False
     watched: bool = True
@@ -88,62 +101,82 @@ class AutocastWeight(Tensor):
     """An fp32 weight, or a view of one, whose values were gathered in fp32 or in half precision."""
 
     gathered: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    role: Role
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, gathered: Tensor) -> "AutocastWeight":
+    def __new__(cls, gathered: Tensor, role: Role) -> "AutocastWeight":
         if gathered.dtype == torch.float32 and type(gathered) is Tensor:  # a C++ extension may read its memory
             weight = Tensor._make_subclass(cls, gathered)
         else:
             layout = gathered.shape, gathered.stride(), gathered.storage_offset()
             weight = Tensor._make_wrapper_subclass(cls, *layout, dtype=torch.float32, device=gathered.device)
-        weight.gathered = gathered
+        weight.gathered, weight.role = gathered, role
         return weight
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["gathered"], None
+    def __repr__(self) -> str:  # type: ignore[override]
+        """torch's own computes with the values, and if that raises in a trace it corrupts the dispatcher's state."""
+        return f"AutocastWeight({self.gathered!r})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Role]:
+        return ["gathered"], self.role
 
     @staticmethod
-    def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: Any) -> "AutocastWeight":
-        return AutocastWeight(inner["gathered"])
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], role: Role, *_: Any) -> "AutocastWeight":
+        return AutocastWeight(inner["gathered"], role)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first, kwargs = args[0], kwargs or {}
         if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and op is not torch.ops.aten.view.dtype:
-            views = tree_map_only(Tensor, cls, op(first.gathered, *args[1:], **kwargs))
+            views = tree_map_only(Tensor, lambda view: cls(view, first.role), op(first.gathered, *args[1:], **kwargs))
             return return_and_correct_aliasing(op, args, kwargs, views)
         if op is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] in HALF_TYPES:
-            return first._values(kwargs["dtype"], op)
+            return first._as(kwargs["dtype"], op)
         writes = op._schema.is_mutable and isinstance(first, cls)
         if writes and first.gathered.dtype != torch.float32 and (use := _use_of(first.gathered)):
             raise changed_while_gathered_error(use.shard.name)
-        args, kwargs = tree_map_only(cls, lambda weight: weight._values(torch.float32, op), (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda weight: weight._as(torch.float32, op), (args, kwargs))
         return op(*args, **kwargs)
 
-    def _values(self, dtype: torch.dtype, op: Any = None) -> Tensor:
+    def _as(self, dtype: torch.dtype, op: Any = None) -> Tensor:
         if use := _use_of(self.gathered):
             return use.values(self.gathered, dtype)
+        self.role.cast |= dtype != torch.float32
+        self.role.read_in_fp32 |= dtype == torch.float32
         if self.gathered.dtype not in (dtype, torch.float32):
             raise UnsupportedOperatorException(op)  # `torch.compile` then leaves that operation to run as it is
-        return self.gathered.to(dtype, copy=dtype != torch.float32)
+        return self.gathered.to(dtype).view(self.shape)
 
-    def _own_cast(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """The user may keep or change the result of a cast of their own, so it is not one that the block frees."""
-        result = getattr(Tensor, name)(self, *args, **kwargs)
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`torch.compile` calls it on its stand-in, on seeing that the weight shares its memory with `gathered`."""
+        if use := _use_of(self.gathered):
+            raise changed_while_gathered_error(use.shard.name)
+        return self
+
+
+def _own_cast(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The user may keep or change the result of a cast of their own, so it is not the copy that the block frees."""
+
+    def cast(weight: AutocastWeight, *args: Any, **kwargs: Any) -> Any:
+        result = method(weight, *args, **kwargs)
         return result.clone() if isinstance(result, Tensor) and result.dtype in HALF_TYPES else result
 
-    def _on_values(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        """For the methods that reach past the dispatcher."""
-        return getattr(self._values(torch.float32), name)(*args, **kwargs)
+    return cast
+
+
+def _on_values(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For the methods that reach past the dispatcher."""
+    return torch.compiler.disable(lambda weight, *args, **kwargs: method(weight._as(torch.float32), *args, **kwargs))
 
 
 for _name in ("to", "half", "bfloat16", "type", "type_as"):
-    setattr(AutocastWeight, _name, partialmethod(AutocastWeight._own_cast, _name))
+    setattr(AutocastWeight, _name, _own_cast(getattr(Tensor, _name)))
 for _name in ("data_ptr", "numpy", "tolist", "__deepcopy__", "__reduce_ex__"):
-    setattr(AutocastWeight, _name, partialmethod(AutocastWeight._on_values, _name))
+    setattr(AutocastWeight, _name, _on_values(getattr(Tensor, _name)))
 
 
 def as_gathered(weight: Tensor) -> Tensor:
@@ -156,15 +189,14 @@ class Autocast:
     def __init__(self, server: ShardServer) -> None:
         self._server = server
         self._uses: dict[Tensor, Use] = {}
+        self._roles: dict[tuple[type, str], Role] = {}
         self._types: set[torch.dtype] = set()
 
-    def watch(self, shard: Shard, owners: Iterable[nn.Module]) -> None:
+    def watch(self, shard: Shard, owners: Iterable[nn.Module], role: tuple[type, str]) -> None:
         """Vectors are too small to matter, and cuDNN reads the memory of an RNN's weights."""
-        owners = list(owners)
         is_matrix = len(shard.shape) > 1 and shard.shape.numel() > 0 and shard.param.dtype == torch.float32
         if is_matrix and not any(isinstance(owner, nn.RNNBase) for owner in owners):
-            usually_cast = all(isinstance(owner, _USUALLY_CAST) for owner in owners)
-            self._uses[shard.param] = Use(shard, self._server, usually_cast)
+            self._uses[shard.param] = Use(shard, self._server, self._roles.setdefault(role, Role()))
 
     def show(self, param: Tensor, gathered: Tensor) -> Tensor:
         """A gathered weight as its block sees it."""
@@ -177,7 +209,7 @@ class Autocast:
         use.gathered = gathered
         use.others.pop(gathered.dtype, None)
         _USES.setdefault(gathered.untyped_storage(), {})[int(gathered.storage_offset())] = weakref.ref(use)
-        return AutocastWeight(gathered)
+        return AutocastWeight(gathered, use.role)
 
     def forget(self) -> None:
         self._uses = {}
@@ -189,11 +221,13 @@ class Autocast:
         """Between steps, pool what the ranks have seen. Returns the matrices to gather in half precision."""
         uses = list(self._uses.values())
         flags = [dtype in self._types for dtype in HALF_TYPES]
-        seen = ranks.any([*flags, *(flag for use in uses for flag in (use.cast, use.read_in_fp32))])
+        for use in uses:
+            flags += use.cast or use.role.cast, use.read_in_fp32 or use.role.read_in_fp32
+        seen = ranks.any(flags)
         types = [dtype for dtype, is_seen in zip(HALF_TYPES, seen, strict=False) if is_seen]
-        half = {}
+        half: dict[Tensor, torch.dtype] = {}
         for use, cast, read in zip(uses, seen[2::2], seen[3::2], strict=True):
             use.watched = cast or not read
-            if len(types) == 1 and not read and (cast or use.usually_cast):
+            if len(types) == 1 and cast and not read:
                 half[use.shard.param] = types[0]
         return half

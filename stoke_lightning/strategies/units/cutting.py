@@ -103,9 +103,12 @@ class CuttingEngine(WindowEngine):
                 shard.spans, shard.offset = tuple(holder.spans[index]), holder.own[index].start
                 if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
                     shard.master = nn.Parameter(master)
-        for unit in self.units[1:]:  # not the root, whose weights any code in a step may read and keep
-            for param, slots in unit.slots.items():
-                self._autocast.watch(self._shards[param], (owner for owner, _ in slots))
+        # Not the root's weights, which any code in a step may read and keep.
+        for block in (block for block in assigned if block is not module):
+            for name, param in block.named_parameters():
+                if slots_of_param := assigned[block].get(param):
+                    owners = (owner for owner, _ in slots_of_param)
+                    self._autocast.watch(self._shards[param], owners, role=(type(block), name))
         self._places = Places(cut)
         self._audit = Audit(self.ranks, self._shards)
         self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._shards, self._audit)

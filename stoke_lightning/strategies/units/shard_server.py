@@ -41,7 +41,7 @@ class ShardServer:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         run = ranks.all_gather_object(secrets.token_hex(8))[0]
-        self.store = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
+        self.store: Any = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
         if group is not None:
             # A connection of its own, since a waiting call holds one.
             self._thread = threading.Thread(target=self._serve, args=[self.store.clone()], name="stoke-shards")

@@ -13,7 +13,7 @@ _CALLED_OFF = b"called off"
 class Turns:
     """Through the key-value store, since a rank must be able to stop waiting: another may be in a user's collective."""
 
-    def __init__(self, store: dist.Store, size: int) -> None:
+    def __init__(self, store: Any, size: int) -> None:
         self._store, self._size = store, size
         self._turn = 0
 

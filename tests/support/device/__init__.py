@@ -3,4 +3,4 @@
 Its values are real, and its rules are CUDA's. It shows faults of placement and order, and says nothing about speed.
 """
 
-from tests.support.device import batchnorm, group, libraries, runtime  # noqa: F401
+from tests.support.device import gpu_kernels, group, libraries, runtime  # noqa: F401

@@ -1,4 +1,4 @@
-"""The kernels of `SyncBatchNorm`, which torch has for GPUs only."""
+"""The kernels of `SyncBatchNorm` and `LSTM` that torch has for GPUs only."""
 
 import torch
 
@@ -50,3 +50,12 @@ def batch_norm_backward_elemt(grad, rows, mean, scale, weight, plain, centred, c
     count = counts.sum()
     inner = grad - spread(plain / count, rows) - (rows - spread(mean, rows)) * spread(scale**2 * centred / count, rows)
     return (inner * spread(scale * weight, rows)).to(rows.dtype)
+
+
+def lstm_cell(from_input, from_hidden, cell, *biases):
+    enter, forget, new, leave = (from_input + from_hidden + sum(b for b in biases if b is not None)).chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
+
+
+library.impl("_thnn_fused_lstm_cell", lstm_cell, "AutogradPrivateUse1")

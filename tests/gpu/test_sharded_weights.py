@@ -1,0 +1,38 @@
+"""The ways to use sharded weights that CPU ranks are tested in, where gathers and reductions run on side streams."""
+
+import pytest
+
+from tests.strategies import test_autocast_weights as autocast
+from tests.strategies import test_evaluation_weights as evaluation
+from tests.strategies import test_units as units
+from tests.support.blocks import Blocks, train_plainly
+from tests.support.gpu import COUNT, TYPE
+from tests.support.training import CUT_WEIGHTS, assert_matches
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a device for each rank")]
+
+
+@pytest.mark.parametrize("loss", units.WAYS_TO_USE_BLOCKS)
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_ways_to_use_blocks(gpus, strategy, loss):
+    assert_matches(units.plain_loop(loss), gpus(2)(units.fit_stack, strategy, loss))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "habit"),
+    [
+        *(("stoke_fsdp", habit) for habit in autocast.HABITS),
+        *((strategy, autocast.a_late_penalty) for strategy in CUT_WEIGHTS[1:]),
+    ],
+)
+def test_the_weights_are_those_of_plain_autocast(gpus, strategy, habit):
+    assert_matches(train_plainly(Blocks(habit=habit), device=TYPE), gpus(2)(autocast.fit_blocks, strategy, habit))
+
+
+@pytest.mark.parametrize("settings", [{}, {"gather_weights": False}])
+def test_a_collective_of_the_users_after_unequal_calls(gpus, settings):
+    assert gpus(2)(evaluation.generate_and_gather, "stoke_fsdp", settings) == evaluation.expected_totals()
+
+
+def test_one_rank_alone_calls_the_model_in_a_hook(gpus):
+    assert gpus(2)(evaluation.sample_on_one_rank, "stoke_fsdp") == evaluation.expected_samples()

@@ -1,0 +1,98 @@
+"""Evaluation gathers one unit at a time by default, whatever the ranks do besides."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from stoke_lightning.callbacks import WeightEMA
+from stoke_lightning.core.staging import is_staged
+from tests.support.blocks import STEPS, Blocks, BlocksModel, rows_of
+from tests.support.ranks import rank
+from tests.support.training import CUT_WEIGHTS, make_trainer
+
+
+class CountsWholeBlocks(BlocksModel):
+    def on_validation_start(self):
+        self.seen, self.counts = [], []
+        for block in self.net.blocks:
+            block.up.register_forward_pre_hook(self.count)
+
+    def count(self, layer, _):
+        self.seen.append(StorageWeakRef(layer.weight.untyped_storage()))
+        self.counts.append(sum(not storage.expired() for storage in self.seen))
+
+
+def whole_blocks(strategy, settings):
+    make_trainer(strategy, settings=settings).validate(model := CountsWholeBlocks(), verbose=False)
+    return model.counts
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_only_the_running_block_is_whole_unless_all_are_asked_for(run, strategy):
+    assert run(whole_blocks, strategy, {}) == [[1, 1, 1]] * 2
+    assert run(whole_blocks, strategy, {"gather_weights": True}) == [[1, 2, 3]] * 2
+
+
+class GeneratesAndGathers(BlocksModel):
+    """Ranks call the model a different number of times, and then meet in a collective that we know nothing of."""
+
+    def validation_step(self, rows):
+        losses = [self.net(rows * call) for call in range(1, 2 + 2 * rank())]
+        dist.all_reduce(total := sum(losses))
+        self.total = total + self.net(rows)
+
+
+def generate_and_gather(strategy, settings):
+    make_trainer(strategy, settings=settings).validate(model := GeneratesAndGathers(), verbose=False)
+    return float(model.total)
+
+
+def expected_totals():
+    with torch.no_grad():
+        net, (first, second) = Blocks(), (rows_of(STEPS, part) for part in range(2))
+        total = net(first) + net(second) + net(2 * second) + net(3 * second)
+        return pytest.approx([float(total + net(first)), float(total + net(second))], rel=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"gather_weights": False}])
+def test_a_collective_of_the_users_after_unequal_calls(ranks, settings):
+    assert ranks(2)(generate_and_gather, "stoke_fsdp", settings) == expected_totals()
+
+
+class SamplesOnOneRank(BlocksModel):
+    """While rank 1 still calls the model, rank 0 has put other weights in, and goes on to the end of the run."""
+
+    sample = None
+
+    def on_validation_end(self):
+        if rank() == 1:
+            self.sample = float(self.net(rows_of(0, 0).to(self.device)))
+        for param in self.parameters():
+            param.data.zero_()
+
+
+def sample_on_one_rank(strategy):
+    make_trainer(strategy).validate(model := SamplesOnOneRank(Blocks(width=191)), verbose=False)
+    return model.sample
+
+
+def expected_samples():
+    return [None, pytest.approx(Blocks(width=191)(rows_of(0, 0)).item(), rel=1e-5)]
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_one_rank_alone_calls_the_model_in_a_hook(run, strategy):
+    assert run(sample_on_one_rank, strategy) == expected_samples()
+
+
+def where_the_average_lies(settings):
+    model, ema = BlocksModel(Blocks(width=191)), WeightEMA(0.5)
+    (trainer := make_trainer("stoke_fsdp", settings=settings, max_steps=2, callbacks=[ema])).fit(model)
+    staged = is_staged(ema._averages()[model.net.blocks[0].up.weight])
+    return staged, trainer.validate(model, verbose=False)[0]["loss"]
+
+
+def test_an_average_that_may_not_be_held_in_memory_ends_in_files(ranks):
+    in_memory, staged = (ranks(2)(where_the_average_lies, {"gather_weights": fits})[0] for fits in (True, False))
+    assert (in_memory[0], staged) == (False, (True, in_memory[1]))
