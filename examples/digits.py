@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--strategy", default="stoke_oss_sddp")
     parser.add_argument("--precision", default="stoke_apex")
     parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument("--accelerator", help="by default CUDA if there is a GPU for each rank, else the CPU")
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--out", default="runs", help="folder for logs and the checkpoint")
     args = parser.parse_args()
@@ -86,7 +87,7 @@ def main():
     trainer = L.Trainer(
         strategy=args.strategy,
         precision=args.precision,
-        accelerator="cuda" if torch.cuda.device_count() >= args.devices else "cpu",
+        accelerator=args.accelerator or ("cuda" if torch.cuda.device_count() >= args.devices else "cpu"),
         devices=args.devices,
         max_epochs=args.epochs,
         gradient_clip_val=1.0,

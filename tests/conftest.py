@@ -62,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
     if config.getoption("--all-variants"):
         return
+    if gpu.SIMULATED:
+        extra = [item for item in items if item.get_closest_marker("all_variants_only")]
+        config.hook.pytest_deselected(items=extra)
+        items[:] = [item for item in items if item not in extra]
     engines, variants = [*PIECES, "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}

@@ -213,6 +213,10 @@ class Engine:
     def backward(self, run: Callable[[], None]) -> None:
         run()
 
+    def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
+        """Around the backward pass from this loss."""
+        return nullcontext()
+
     def is_needed_by(self, loss: Tensor) -> bool:
         """Whether another engine's backward must run within this one's, as a generator's may in a GAN."""
         return False

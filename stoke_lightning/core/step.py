@@ -99,7 +99,7 @@ class OptimizerStep:
             norms.multiply(gradients(shards), 1 / factor)
         self._make_raw(self._prepared_shards)
         self._prepared.clear()
-        with self.weighting.muting(shard.param for shard in self.view):
+        with self.weighting.muting(shard.param for shard in self.view), self.engine.watch_loss(loss):
             if scaler is None:
                 self.engine.backward(lambda: run(loss))
             elif not scaler.per_loss:

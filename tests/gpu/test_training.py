@@ -12,7 +12,7 @@ from tests.core import test_loss_weight as weights
 from tests.core.test_step import Unfreezes, unfreeze
 from tests.data.test_evaluation import Counts
 from tests.strategies.test_lifecycle import Sparse, plain_sparse_loop
-from tests.support.gpu import COUNT, ForbidsWaits, GPUs
+from tests.support.gpu import COUNT, SIMULATED, ForbidsWaits, GPUs
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import world_size
 from tests.support.training import (
@@ -44,9 +44,22 @@ def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=No
     return snapshot(model.net)
 
 
-@pytest.mark.parametrize("recipe", [Recipe(), Recipe("AdamW", {"fused": True}, batches=8, accumulate=2, clip=0.5)])
-@pytest.mark.parametrize("precision", [None, *PRECISIONS])
-@pytest.mark.parametrize(("size", "strategy"), [*((1, s) for s in STRATEGIES), *((2, s) for s in SHARE_A_CARD)])
+def extra(*values, unless=False):
+    return pytest.param(*values, marks=() if unless else pytest.mark.all_variants_only)
+
+
+def every_pair():
+    """SGD shows a wrong scale of the gradients. `test_fit_resume_evaluate_and_save` has AdamW and clipping."""
+    fused = Recipe("AdamW", {"fused": True}, batches=8, accumulate=2, clip=0.5)
+    for size, strategy in (*((1, s) for s in STRATEGIES), *((2, s) for s in SHARE_A_CARD)):
+        for precision in (None, *PRECISIONS):
+            usual = size == 2 or strategy == "stoke_single"
+            main = precision in (None, "stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_apex_o3")
+            yield extra(size, strategy, precision, Recipe(), unless=usual and main)
+            yield extra(size, strategy, precision, fused, unless=precision == "stoke_deepspeed")
+
+
+@pytest.mark.parametrize(("size", "strategy", "precision", "recipe"), list(every_pair()))
 def test_every_pair(gpus, size, strategy, precision, recipe):
     states = gpus(size)(fit_on_gpu, strategy, precision, recipe)
     assert_matches(train(recipe, torch.half if precision == "stoke_apex_o3" else torch.float32), states, precision)
@@ -69,13 +82,13 @@ def stop_and_resume(strategy, kind, path):
     return snapshot(model.net)
 
 
-@pytest.mark.parametrize("kind", PLUGINS)
+@pytest.mark.parametrize("kind", [extra(kind, unless=kind == "asynchronous") for kind in PLUGINS])
 @pytest.mark.parametrize("strategy", SHARE_A_CARD)
 def test_a_checkpoint_from_the_device_resumes_in_mid_epoch(gpus, strategy, kind, tmp_path):
     assert_matches(train(RECIPE), gpus(2)(stop_and_resume, strategy, kind, tmp_path / "a.ckpt"))
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize("precision", [extra(None), "stoke_amp", "stoke_apex_o2"])
 @pytest.mark.parametrize(
     ("strategy", "settings"),
     [
@@ -91,7 +104,7 @@ def test_offloading_to_the_host(gpus, strategy, settings, precision):
         assert_matches(train(recipe), states, precision)
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_amp", "stoke_apex_o2"])
+@pytest.mark.parametrize("precision", [extra(None), extra("stoke_bf16"), "stoke_amp", extra("stoke_apex_o2")])
 @pytest.mark.parametrize(("size", "strategy"), WITHOUT_GLOO)
 def test_a_step_with_adamw_never_waits_for_the_device(gpus, size, strategy, precision):
     recipe, callbacks = Recipe("AdamW", clip=0.5), [SyncedLoss(), EMALoss(), WeightEMA(use_for=[])]
@@ -99,11 +112,28 @@ def test_a_step_with_adamw_never_waits_for_the_device(gpus, size, strategy, prec
     assert_matches(train(recipe), states, precision)
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("precision", [None, extra("stoke_apex_o2")])
 @pytest.mark.parametrize("strategy", SHARE_A_CARD)
 def test_loss_weights_on_the_device(gpus, strategy, precision):
     states = gpus(2)(fit_on_gpu, strategy, precision, weights.RECIPE, [SyncedLoss()], model=weights.Tokens)
     assert_matches(weights.plain(weights.RECIPE), states, precision)
+
+
+@pytest.mark.skipif(not SIMULATED, reason="CUDA cannot allow some waits and forbid others")
+@pytest.mark.parametrize(
+    ("strategy", "settings"),
+    [
+        ("stoke_fsdp", {"reshard_after_forward": False, "shard_group_size": 1}),
+        ("stoke_fairscale_fsdp", {"flatten_parameters": True, "bucket_cap_mb": 0}),
+        ("stoke_oss_sddp", {"reduce_buffer_size": 200}),
+        *((strategy, {"reduce_bucket_size": 100}) for strategy in ZERO),
+        (ZERO[1], {"reduce_bucket_size": 100, "config": {"zero_optimization": {"overlap_comm": True}}}),
+        (ZERO[2], {"param_persistence_threshold": 0, "prefetch_bucket_size": 200}),
+    ],
+)
+def test_with_many_buckets_the_only_waits_are_by_design(gpus, strategy, settings):
+    states = gpus(2)(fit_on_gpu, strategy, None, WHOLE_RUN, [ForbidsWaits()], settings=settings)
+    assert_matches(train(WHOLE_RUN), states)
 
 
 class WeighsOnTheDevice(Model):
@@ -162,7 +192,7 @@ def test_each_sample_counts_once(gpus, strategy):
         assert (row["count"], row["metric"], row["plain"]) == pytest.approx((5, 2, 2))
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize("precision", [extra(None), "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", SHARE_A_CARD)
 def test_synchronised_batchnorm(gpus, strategy, precision):
     recipe = Recipe(batchnorm=True)

@@ -54,6 +54,29 @@ def a_second_use(block, rows):
     return rows + checkpoint(block.up, rows, use_reentrant=False)[:, 2:]
 
 
+def a_change_that_is_taken_back(block, rows):
+    if block.step not in (0, 4):
+        return rows
+    weight = block.up.weight.data
+    before = weight.clone()
+    weight.copy_(before.sign() / 10)
+    rows = rows + block.up(rows)[:, 2:]
+    weight.copy_(before)
+    return rows
+
+
+def other_data_for_one_call(block, rows):
+    before = block.up.weight.data
+    block.up.weight.data = before.sign() / 10 if block.step > 1 else torch.ones(before.shape, device=rows.device) / 99
+    rows = rows + block.up(rows)[:, 2:]
+    block.up.weight.data = before
+    return rows
+
+
+def a_transpose_in_place(block, rows):
+    return rows + rows @ block.attention.out_proj.weight.detach().t_()
+
+
 def a_view_across_a_graph_break(block, rows):
     view = block.down[:, 2:].T
     torch._dynamo.graph_break()
@@ -71,13 +94,19 @@ def fit_blocks(strategy, habit=None, settings=None, prepare=None, **arguments):
 HABITS = [
     *(nothing, a_call_without_autocast, a_late_penalty, a_late_product_on_one_rank),
     *(values_read_past_the_dispatcher, a_cast_of_its_own_that_is_changed_and_kept, a_second_use),
+    *(a_change_that_is_taken_back, other_data_for_one_call, a_transpose_in_place),
 ]
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@pytest.mark.parametrize(("size", "strategy"), [*((2, strategy) for strategy in CUT_WEIGHTS), (1, "stoke_fsdp")])
-def test_the_weights_are_those_of_plain_autocast_to_fp32s_accuracy(ranks, size, strategy, habit):
-    assert_matches(train_plainly(Blocks(habit=habit), parts=size), ranks(size)(fit_blocks, strategy, habit))
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_the_weights_are_those_of_plain_autocast_to_fp32s_accuracy(run, strategy, habit):
+    assert_matches(train_plainly(Blocks(habit=habit)), run(fit_blocks, strategy, habit))
+
+
+def test_on_one_rank(ranks):
+    reference = train_plainly(Blocks(habit=a_late_penalty), parts=1)
+    assert_matches(reference, ranks(1)(fit_blocks, "stoke_fsdp", a_late_penalty))
 
 
 def checkpoint_all(net):
@@ -91,6 +120,25 @@ def freeze_a_block(net):
 
 def call_a_block_twice(net):
     net.blocks.append(net.blocks[0])
+
+
+def a_pass_in_inference_mode_first(net):
+    def forward(rows, plain=net.forward):
+        with torch.inference_mode():
+            plain(rows)
+        return plain(rows)
+
+    net.forward = forward
+
+
+def a_loss_on_the_last_blocks_insides(net):
+    def forward(rows, plain=net.forward):
+        plain(rows)
+        return seen.pop().float().square().mean()
+
+    seen = []
+    net.blocks[2].requires_grad_(False).up.register_forward_hook(lambda _, __, output: seen.append(output))
+    net.forward = forward
 
 
 def compile_blocks(net):
@@ -108,7 +156,8 @@ def compile_whole_graphs(net):
 @pytest.mark.parametrize(
     ("prepare", "habit", "settings"),
     [
-        *((prepare, None, {}) for prepare in (checkpoint_all, freeze_a_block, call_a_block_twice, compile_blocks)),
+        *((prepare, None, {}) for prepare in (checkpoint_all, freeze_a_block, call_a_block_twice)),
+        *((prepare, None, {}) for prepare in (a_pass_in_inference_mode_first, a_loss_on_the_last_blocks_insides)),
         (compile_blocks, a_late_penalty, {}),
         (compile_blocks, a_view_across_a_graph_break, {"activation_checkpointing": True}),
         (compile_whole_graphs, a_call_without_autocast, {}),
@@ -129,14 +178,14 @@ class CountsSaved(BlocksModel):
     """For each step, the bytes of the matrices that autograd holds between forward and backward."""
 
     def __init__(self):
-        super().__init__(Blocks(width=63))
+        super().__init__(Blocks())
         self.held = []
 
     def training_step(self, rows):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
             loss = super().training_step(rows)
-        self.held.append(sum(t.untyped_storage().nbytes() for t in saved if t.numel() >= 63 * 63))
+        self.held.append(sum(t.untyped_storage().nbytes() for t in saved if t.numel() >= 65 * 65))
         return loss
 
 
@@ -163,7 +212,7 @@ def test_nor_from_the_second_step_in_compiled_blocks(ranks):
 
 def gathered_bytes(habit):
     """FSDP gathers by broadcasts on CPU ranks."""
-    model, traffic = BlocksModel(Blocks(width=63, habit=habit)), RecordsTraffic()
+    model, traffic = BlocksModel(Blocks(habit=habit)), RecordsTraffic()
     make_trainer("stoke_fsdp", "stoke_bf16", max_epochs=1, callbacks=[traffic], limit_val_batches=0).fit(model)
     return [sum(batch["broadcast"]) for batch in traffic.batches]
 
@@ -173,23 +222,58 @@ def test_a_matrix_that_is_only_cast_travels_in_half_precision_from_the_second_st
         """Two bytes of each element and of the padding, in three blocks that are gathered twice."""
         return 2 * 3 * 2 * sum(rows * columns + rows * columns % 2 for rows, columns in shapes)
 
-    attention, up, down = ((189, 63), (63, 63)), (65, 63), (63, 65)
+    attention, up, down = ((195, 65), (65, 65)), (67, 65), (65, 67)
     first, *later = ranks(2)(gathered_bytes, None)[0]
     assert [first - sent for sent in later] == [saving(*attention, up, down)] * 5
     first, *later = ranks(2)(gathered_bytes, a_late_product_on_one_rank)[0]
     assert [first - sent for sent in later] == [saving(*attention, up, down)] * 3 + [saving(*attention, down)] * 2
 
 
+class Adversaries(BlocksModel):
+    """The first block's graph outlives the optimizer step of the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, rows):
+        (maker, *judges), (of_maker, of_judges) = self.net.blocks, self.optimizers()
+        made = maker(rows.repeat(1, 22)[:, :65])
+        for optimizer, given in ((of_judges, made.detach()), (of_maker, made)):
+            optimizer.zero_grad()
+            self.manual_backward(judges[1](judges[0](given)).square().mean())
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.05) for part in (self.net.blocks[0], self.net.blocks[1:])]
+
+
+def fit_adversaries(strategy):
+    make_trainer(strategy, "stoke_bf16", max_epochs=1).fit(model := Adversaries())
+    return snapshot(model.net)
+
+
+def test_a_graph_that_outlives_an_optimizer_step(ranks):
+    sharded, whole = (ranks(2)(fit_adversaries, strategy)[0] for strategy in ("stoke_fsdp", "stoke_ddp"))
+    torch.testing.assert_close(sharded, whole)
+
+
 def a_late_change(block, rows):
-    if block.step == 2:
+    if block.step > 1:
         nn.init.zeros_(block.up.weight.data)
     return rows
 
 
-def change_a_gathered_weight():
+def an_assignment(block, rows):
+    block.up.weight.data = block.up.weight.data.renorm(2, 0, 0.25)
+    return rows
+
+
+def change_a_gathered_weight(habit):
     with pytest.raises(RuntimeError, match=r"'net.blocks.0.up.weight' was changed while it was gathered"):
-        fit_blocks("stoke_fsdp", a_late_change)
+        fit_blocks("stoke_fsdp", habit)
 
 
-def test_a_change_to_a_half_precision_weight_is_an_error(ranks):
-    ranks(2)(change_a_gathered_weight)
+@pytest.mark.parametrize("habit", [a_late_change, an_assignment])
+def test_a_change_that_would_be_lost_is_an_error(ranks, habit):
+    ranks(2)(change_a_gathered_weight, habit)

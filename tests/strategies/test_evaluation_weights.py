@@ -34,6 +34,22 @@ def test_only_the_running_block_is_whole_unless_all_are_asked_for(run, strategy)
     assert run(whole_blocks, strategy, {"gather_weights": True}) == [[1, 2, 3]] * 2
 
 
+class ReadsBlocks(BlocksModel):
+    def validation_step(self, rows):
+        layer = self.net.blocks[rank()].up
+        self.found = [float(layer.weight.norm()), float(layer(torch.ones(65)).sum())]
+
+
+def read_blocks(strategy):
+    make_trainer(strategy).validate(model := ReadsBlocks(), verbose=False)
+    return model.found
+
+
+def test_a_blocks_weight_is_whole_outside_its_call(ranks):
+    for sharded, whole in zip(ranks(2)(read_blocks, "stoke_fsdp"), ranks(2)(read_blocks, "stoke_ddp"), strict=True):
+        assert sharded == pytest.approx(whole)
+
+
 class GeneratesAndGathers(BlocksModel):
     """Ranks call the model a different number of times, and then meet in a collective that we know nothing of."""
 

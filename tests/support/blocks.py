@@ -18,18 +18,18 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), nn.MultiheadAttention(width, 1)
         self.up, self.down = nn.Linear(width, width + 2), nn.Parameter(torch.randn(width, width + 2) / width)
-        self.gate = nn.Parameter(torch.randn(1, width))
+        self.gate = nn.Parameter(torch.randn(width, width))
         self.habit, self.step, self.part = habit, 0, 0
 
     def forward(self, rows):
         normed = self.norm(rows)
         hidden = self.up(self.attention(normed, normed, rows)[0] + normed).tanh() @ self.down.T
-        rows = rows + hidden * self.gate.sigmoid()
+        rows = rows + hidden * self.gate.mean(0).sigmoid()
         return rows if self.habit is None else self.habit(self, rows)
 
 
 class Blocks(nn.Module):
-    def __init__(self, depth=3, width=7, habit=None):
+    def __init__(self, depth=3, width=65, habit=None):
         super().__init__()
         torch.manual_seed(0)
         self.first = nn.Linear(3, width)

@@ -16,7 +16,12 @@ TYPE = runtime.TYPE if SIMULATED else "cuda"
 COUNT = torch.get_device_module(TYPE).device_count()
 
 # The waits in a steady step that a library means to make: (its file, its function) -> why.
-WAITS_BY_DESIGN = {}
+WAITS_BY_DESIGN = {
+    ("stage3.py", "__reduce_and_partition_ipg_grads"): (
+        "ZeRO stage 3 bounds the memory of gradients in flight by waiting for the third last bucket. The device has "
+        "the later two to work on."
+    ),
+}
 
 
 class GPUs(SimulatedAccelerator if SIMULATED else L.pytorch.accelerators.CUDAAccelerator):

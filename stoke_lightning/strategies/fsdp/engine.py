@@ -1,6 +1,6 @@
 """FSDP2 shards, gathers, prefetches and reduces each holder. The units say when, through its private hooks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, cast
 
@@ -124,9 +124,10 @@ class FSDPEngine(UnitEngine):
         self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
         return holder
 
-    def gather_as(self, holder: Any, dtypes: Sequence[torch.dtype]) -> None:
+    def gather_as(self, holder: Any, dtypes: Mapping[int, torch.dtype]) -> None:
         """FSDP's own policy has one type for a whole module, for good."""
-        for param, dtype in zip(holder.params, dtypes, strict=True):
+        for index, dtype in dtypes.items():
+            param = holder.params[index]
             if dtype != (param.param_dtype or param.orig_dtype):
                 param.param_dtype, param.all_gather_outputs = None if dtype == param.orig_dtype else dtype, []
                 vars(param).pop("_unsharded_param", None)

@@ -6,7 +6,7 @@ needs no copy. If something asks for its fp32 values after all, they are fetched
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,9 @@ from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard
 from stoke_lightning.strategies.units.guards import changed_while_gathered_error
 from stoke_lightning.strategies.units.shard_server import ShardServer
+
+# Thinner weights save little, and tables of biases go to `flex_attention`, which takes no tensor subclass.
+_LEAST_THICKNESS = 64
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Use:
     role: Role
     cast: bool = False
     read_in_fp32: bool = False
+    written: bool = False
     watched: bool = True
     # The matrix as it was last gathered, and its values in the other types that were asked for.
     gathered: Tensor | None = None
@@ -59,6 +63,8 @@ class Use:
         assert self.gathered is not None
         self.cast |= dtype != torch.float32
         self.read_in_fp32 |= dtype == torch.float32
+        if self.written and dtype != torch.float32:  # backward could not make this copy again
+            return self.values(view, torch.float32).to(dtype)
         if view.dtype == dtype:
             return view.data
         offset = view.storage_offset() - self.gathered.storage_offset()
@@ -73,8 +79,13 @@ class Use:
             return self.others[dtype]
         other = self.others[dtype]
         other.untyped_storage().resize_(other.nbytes)
-        is_exact = self.gathered.dtype == torch.float32
-        return other.copy_(self.gathered if is_exact else self.server.fetch(self.shard.param))
+        return other.copy_(self.gathered if self.gathered.dtype == torch.float32 else self._fetch(self.gathered))
+
+    def _fetch(self, rounded: Tensor) -> Tensor:
+        exact = self.server.fetch(self.shard.param).to(rounded.device)
+        if not torch.equal(exact.to(rounded.dtype).view(torch.int16), rounded.view(torch.int16)):
+            raise changed_while_gathered_error(self.shard.name)  # on a rank that had gone ahead
+        return exact
 
     def free(self) -> None:
         """Autograd has saved autocast's copy itself, and in place of fp32 values the weight that gave them."""
@@ -92,7 +103,7 @@ _USES: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, "weakref.ref[Us
 
 
 def _use_of(gathered: Tensor) -> Use | None:
-    """None while `torch.compile` traces."""
+    """None while `torch.compile` traces, and for values that were assigned to `.data`."""
     uses = _USES.get(gathered.untyped_storage()) if type(gathered) is Tensor else None
     return None if uses is None else uses[max(start for start in uses if start <= gathered.storage_offset())]()
 
@@ -134,13 +145,28 @@ class AutocastWeight(Tensor):
         if op.is_view and op is not torch.ops.aten.view.dtype:
             views = tree_map_only(Tensor, lambda view: cls(view, first.role), op(first.gathered, *args[1:], **kwargs))
             return return_and_correct_aliasing(op, args, kwargs, views)
+        if torch.Tag.inplace_view in op.tags and isinstance(first, cls):
+            first.gathered = op(first.gathered.detach(), *args[1:], **kwargs)
+            return return_and_correct_aliasing(op, args, kwargs, first)
         if op is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] in HALF_TYPES:
             return first._as(kwargs["dtype"], op)
-        writes = op._schema.is_mutable and isinstance(first, cls)
-        if writes and first.gathered.dtype != torch.float32 and (use := _use_of(first.gathered)):
-            raise changed_while_gathered_error(use.shard.name)
+        for index, formal in enumerate(op._schema.arguments):
+            if formal.is_write:
+                tree_map_only(cls, cls._note_write, args[index] if index < len(args) else kwargs.get(formal.name))
         args, kwargs = tree_map_only(cls, lambda weight: weight._as(torch.float32, op), (args, kwargs))
         return op(*args, **kwargs)
+
+    def _note_write(self) -> None:
+        if use := _use_of(self.gathered):
+            use.written = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            if value.dtype != torch.float32 and (use := _use_of(self.gathered)):
+                raise changed_while_gathered_error(use.shard.name)
+            value = value if isinstance(value, AutocastWeight) else AutocastWeight(value.detach(), Role())
+            self.gathered = value.gathered
+        super().__setattr__(name, value)
 
     def _as(self, dtype: torch.dtype, op: Any = None) -> Tensor:
         if use := _use_of(self.gathered):
@@ -180,7 +206,11 @@ for _name in ("data_ptr", "numpy", "tolist", "__deepcopy__", "__reduce_ex__"):
 
 
 def as_gathered(weight: Tensor) -> Tensor:
-    return weight.gathered if isinstance(weight, AutocastWeight) else weight
+    """With the changes that were made to it."""
+    if not isinstance(weight, AutocastWeight):
+        return weight
+    use = _use_of(weight.gathered)
+    return use.values(weight.gathered, torch.float32) if use and use.written else weight.gathered
 
 
 class Autocast:
@@ -193,8 +223,9 @@ class Autocast:
         self._types: set[torch.dtype] = set()
 
     def watch(self, shard: Shard, owners: Iterable[nn.Module], role: tuple[type, str]) -> None:
-        """Vectors are too small to matter, and cuDNN reads the memory of an RNN's weights."""
-        is_matrix = len(shard.shape) > 1 and shard.shape.numel() > 0 and shard.param.dtype == torch.float32
+        """cuDNN reads the memory of an RNN's weights."""
+        thickness = shard.shape.numel() // max((*shard.shape, 1))
+        is_matrix = thickness >= _LEAST_THICKNESS and shard.param.dtype == torch.float32
         if is_matrix and not any(isinstance(owner, nn.RNNBase) for owner in owners):
             self._uses[shard.param] = Use(shard, self._server, self._roles.setdefault(role, Role()))
 
@@ -217,17 +248,20 @@ class Autocast:
     def uses(self, params: Iterable[Tensor]) -> list[Use]:
         return [self._uses[param] for param in params if param in self._uses]
 
-    def agree(self, ranks: Ranks) -> dict[Tensor, torch.dtype]:
-        """Between steps, pool what the ranks have seen. Returns the matrices to gather in half precision."""
+    def agree(self, ranks: Ranks, in_use: Container[Tensor]) -> dict[Tensor, torch.dtype]:
+        """Between steps, pool what the ranks have seen. Returns the type in which to gather each matrix from now on.
+
+        It leaves out those that are `in_use` on some rank: backward will refill the storage that their graph has saved.
+        """
         uses = list(self._uses.values())
         flags = [dtype in self._types for dtype in HALF_TYPES]
         for use in uses:
-            flags += use.cast or use.role.cast, use.read_in_fp32 or use.role.read_in_fp32
+            flags += use.cast or use.role.cast, use.read_in_fp32 or use.role.read_in_fp32, use.shard.param in in_use
         seen = ranks.any(flags)
         types = [dtype for dtype, is_seen in zip(HALF_TYPES, seen, strict=False) if is_seen]
-        half: dict[Tensor, torch.dtype] = {}
-        for use, cast, read in zip(uses, seen[2::2], seen[3::2], strict=True):
-            use.watched = cast or not read
-            if len(types) == 1 and cast and not read:
-                half[use.shard.param] = types[0]
-        return half
+        chosen: dict[Tensor, torch.dtype] = {}
+        for use, cast, read, is_in_use in zip(uses, seen[2::3], seen[3::3], seen[4::3], strict=True):
+            if not is_in_use:
+                use.watched = not use.written and (cast or not read)
+                chosen[use.shard.param] = types[0] if len(types) == 1 and cast and not read else torch.float32
+        return chosen

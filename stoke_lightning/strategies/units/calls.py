@@ -30,6 +30,17 @@ class _Parameters(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
 
+class _BlockParameters(_Parameters):
+    def __init__(self, module: nn.Module, readers: dict[str, Callable[[], Tensor]]) -> None:
+        super().__init__(module, lambda: None)
+        self._shards, self._readers = dict(self.items()), readers
+
+    def __getitem__(self, name: str) -> Any:
+        """`full_weights` registers other parameters for a while."""
+        is_shard = name in self._readers and self.get(name) is self._shards[name]
+        return self._readers[name]() if is_shard else self.get(name)
+
+
 class Calls:
     def __init__(self, units: dict[nn.Module, Unit], shards: dict[Tensor, Shard], audit: Audit) -> None:
         """The first of `units` is the root."""
@@ -58,6 +69,31 @@ class Calls:
                     self._hooks.callback(_make_plain, module)
             if unit is not self._root:
                 self._hook(block, partial(self._enter_block, number, unit), partial(self._leave_block, unit))
+
+    @contextmanager
+    def reading_blocks(self) -> Iterator[None]:
+        """For an evaluation: a block's `layer.weight` is whole outside that block's call too."""
+        owners: dict[nn.Module, dict[str, Callable[[], Tensor]]] = {}
+        for unit in (unit for unit in self._units.values() if unit is not self._root):
+            for param, slots in unit.slots.items():
+                for module, name in slots:
+                    owners.setdefault(module, {})[name] = partial(self._read, unit, param)
+        for module, readers in owners.items():
+            module._parameters = _BlockParameters(module, readers)
+        try:
+            yield
+        finally:
+            for module in owners:
+                _make_plain(module)
+
+    @torch.compiler.disable
+    def _read(self, unit: Unit, param: Tensor) -> Tensor:
+        if self.evaluation is None or not self.evaluation.fetch(unit):
+            return param
+        assert unit.placed is not None
+        weight = unit.placed[param]
+        unit.unplace()
+        return weight
 
     def remove(self) -> None:
         self._hooks.close()

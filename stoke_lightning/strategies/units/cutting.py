@@ -147,6 +147,7 @@ class CuttingEngine(WindowEngine):
             unit.unplace()
             unit.holders, unit.pending = [], {}
         self._autocast.forget()
+        self._pass.calls = []
         super().release()
         self._places = Places(())
 

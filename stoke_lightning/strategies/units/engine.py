@@ -1,7 +1,7 @@
 """Training and evaluating a module whose weights are cut up. A subclass supplies the holders."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +15,10 @@ from stoke_lightning.core.staging import page_out
 from stoke_lightning.strategies.pieces import GradientPieces
 from stoke_lightning.strategies.units.cutting import CuttingEngine, UnitOptions
 from stoke_lightning.strategies.units.evaluation import Evaluation, UnitByUnit
+from stoke_lightning.strategies.units.graphs import gather_where_bypassed, leads_through
 from stoke_lightning.strategies.units.shown_gradients import ShownGradients
 from stoke_lightning.strategies.units.turns import Turns
-from stoke_lightning.strategies.units.unit import Holder, leads_through
+from stoke_lightning.strategies.units.unit import Holder
 
 
 class UnitEngine(CuttingEngine):
@@ -43,14 +44,15 @@ class UnitEngine(CuttingEngine):
     def settle(self) -> None:
         """Wait for all reductions, and free all gathered weights."""
 
-    def gather_as(self, holder: Holder, dtypes: Sequence[torch.dtype]) -> None:
-        """Between steps: the type that is enough for each weight from now on. It may go on gathering in a wider one."""
+    def gather_as(self, holder: Holder, dtypes: Mapping[int, torch.dtype]) -> None:
+        """Between steps: the type that is enough for these weights from now on. It may go on with a wider one."""
 
     # Training. The root stays gathered from its first use in a step to the end of backward.
 
     def before_forward(self) -> None:
         super().before_forward()
         self._rest()
+        self._pass.calls = []
         self._calls.open_root = self._open_root
 
     def after_forward(self, backward_follows: bool) -> None:
@@ -99,6 +101,11 @@ class UnitEngine(CuttingEngine):
         # A `.grad` cannot be both a reduced piece and a whole one.
         reduced = any(s.grad is not None and s.param not in self._held_back for s in self.view)
         self._reduce(run, reduces=reduced or not self.holds_back)
+
+    def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
+        if not loss.requires_grad:
+            return nullcontext()
+        return loss.register_hook(lambda _: gather_where_bypassed(loss, self._pass.calls))
 
     def is_needed_by(self, loss: Tensor) -> bool:
         return leads_through(loss, self.units)
@@ -160,9 +167,10 @@ class UnitEngine(CuttingEngine):
 
     def after_step(self) -> None:
         if self._audit.due and self.units[0].placed is None:
-            half = self._autocast.agree(self.ranks)
+            in_use = {param for unit in self.units if unit.awaits_backward for param in unit.slots}
+            chosen = self._autocast.agree(self.ranks, in_use)
             for holder, params in self._holders():
-                self.gather_as(holder, [half.get(param, param.dtype) for param in params])
+                self.gather_as(holder, {index: chosen[p] for index, p in enumerate(params) if p in chosen})
         self._audit.after_step()
 
     # Outside training
@@ -186,7 +194,8 @@ class UnitEngine(CuttingEngine):
         self._audit.due_in_evaluation = True
         try:
             evaluation.start()
-            yield
+            with self._calls.reading_blocks():
+                yield
         finally:
             evaluation.stop()
             self._calls.evaluation = self._audit.due_in_evaluation = None

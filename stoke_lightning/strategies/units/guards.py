@@ -40,7 +40,7 @@ def explain(error: BaseException) -> None:
     if isinstance(error, (RuntimeError, IndexError)) and re.search("size|shape|dimension|allocated|-D", str(error)):
         getattr(error, "add_note", warnings.warn)(
             "This strategy cuts weights up, and a unit's are whole only within its own call. If a weight is used "
-            "elsewhere, or the loss depends on a unit's insides and not on its result, choose other `units`."
+            "elsewhere, choose other `units`."
         )
 
 

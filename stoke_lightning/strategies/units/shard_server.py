@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from itertools import count
+from typing import Any
 
 import torch
 import torch.distributed as dist

@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +42,17 @@ class Holder(Protocol):
         """This rank's piece of all that was averaged since the last call."""
 
 
+@dataclass
+class Call:
+    """One call of a block, and the sequence numbers between which its autograd nodes lie."""
+
+    unit: "Unit"
+    weights: dict[Tensor, Tensor]
+    first: int
+    last: int
+    result: "weakref.ref[Any]"
+
+
 class Pass:
     """What the units of one module know of the current backward pass."""
 
@@ -50,6 +63,8 @@ class Pass:
         self.used: set[Tensor] = set()
         self.sent: set[Tensor] = set()
         self.freed = FreedMemory()
+        # Those of this training step.
+        self.calls: list[Call] = []
 
     def start(self, reduces: bool) -> None:
         self.running, self.reduces, self.sent, self.freed = True, reduces, set(), FreedMemory()
@@ -71,6 +86,12 @@ class Unit:
         self._anchor: Tensor | None = None
         self._in_backward = False
         self._graph_task = -1
+        # The last node of each call that a backward pass may still go through.
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return len(self._graphs) > 0
 
     # The attributes. `parameters()` and `state_dict()` read `_parameters`, which keeps the user's.
 
@@ -94,7 +115,10 @@ class Unit:
         """Gather and place the weights, as the results of one autograd node that collects their gradients."""
         weights = {}
         for holder, params in self.holders:
-            for param, flat in zip(params, holder.before_forward(), strict=True):
+            # The engine keeps its buffers, and a later pass could not use those of inference mode.
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+                flats = holder.before_forward()
+            for param, flat in zip(params, flats, strict=True):
                 # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
                 # weights are copies, which nothing frees under the user's code, however long that keeps them.
                 weight = flat.view(self.shapes[param]).data
@@ -115,6 +139,7 @@ class Unit:
         weights, anchor, self._anchor = self.placed, self._anchor, None
         assert weights is not None
         self.unplace()
+        first_node = 0 if anchor is None else anchor.grad_fn._sequence_nr()  # type: ignore[union-attr]
         found: list[Tensor] = []
         apply_to_collection(output, Tensor, found.append, allow_frozen=True)
         # A block of learned positions returns a view of its weight.
@@ -136,6 +161,9 @@ class Unit:
         if anchor is not None and tracked:
             tied = _Outputs.apply(anchor, self, weights, *(new.get(tensor, tensor) for tensor in tracked))
             new.update(zip(tracked, tied, strict=True))
+            last: Any = tied[0].grad_fn
+            self._graphs.add(last)
+            self._pass.calls.append(Call(self, weights, first_node, last._sequence_nr(), weakref.ref(last)))
         return apply_to_collection(output, Tensor, lambda t: new.get(t, t), allow_frozen=True) if new else output
 
     def _free_copies(self) -> None:
@@ -199,18 +227,6 @@ class Unit:
         self._anchor = None
 
 
-def leads_through(loss: Tensor, units: Sequence[Unit]) -> bool:
-    """Whether a backward pass from the loss needs one of these units."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if getattr(node, "unit", None) in units:  # the two nodes below have one
-                return True
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return False
-
-
 def _tell_rnn(module: nn.Module, name: str, weight: Tensor) -> None:
     """An RNN keeps a list of its weights. Left to notice by itself, it would have cuDNN keep a whole copy of them."""
     if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
@@ -245,4 +261,6 @@ class _Outputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.unit.enter_backward(ctx.weights)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+            ctx.unit._graphs.discard(ctx)
         return None, None, None, *grads
