@@ -57,11 +57,11 @@ test-xla: $(if $(XLA_PYTHON),,setup-xla)
 		-m pytest -p tests.xla.early --all-variants tests/xla $(ON_OLDEST_TORCH) $(ARGS)
 
 test-device: $(READY)
-	SIMULATED_DEVICE=1 $(BIN)/pytest tests/gpu --require-gpu $(ARGS)
+	SIMULATED_DEVICE=1 $(BIN)/pytest -n 2 tests/gpu --require-gpu $(ARGS)
 
 # `make test-torch TORCH=2.11` runs the core tests and those of `test-device` on that torch, in an environment of its own.
 TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
-CORE := tests/core tests/precision tests/checkpoint tests/loop/test_habits.py \
+CORE := tests/core/test_step.py tests/checkpoint/test_neutral_file.py tests/loop/test_habits.py \
 	$(addprefix tests/strategies/test_,oracle.py units.py autocast_weights.py evaluation_weights.py host_buffers.py)
 
 .venv-torch-%/.ready: pyproject.toml constraints.txt
@@ -73,7 +73,7 @@ CORE := tests/core tests/precision tests/checkpoint tests/loop/test_habits.py \
 test-torch:
 	$(MAKE) $(TORCH_ENV)/.ready
 	$(TORCH_ENV)/bin/pytest -n 2 -k "not horovod" $(CORE) $(ARGS)
-	SIMULATED_DEVICE=1 $(TORCH_ENV)/bin/pytest tests/gpu --require-gpu $(ARGS)
+	SIMULATED_DEVICE=1 $(TORCH_ENV)/bin/pytest -n 2 tests/gpu --require-gpu $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh

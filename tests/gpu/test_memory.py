@@ -77,13 +77,16 @@ SHARDS = DEPTH / 2
 SMALL = 0.3
 
 
-@pytest.mark.parametrize(("precision", "unit"), [(None, 1), ("stoke_bf16", 0.5), ("stoke_amp", 0.5)])
-def test_fsdp_holds_its_shards_and_two_units(gpus, precision, unit):
+@pytest.mark.parametrize("precision", [None, "stoke_bf16", "stoke_amp"])
+def test_fsdp_holds_its_shards_and_two_units(gpus, precision):
+    # Autocast casts five of a block's six squares of weights.
+    cast = 0 if precision is None else 5 / 6 / 2
     for added in gpus(2)(peaks, "stoke_fsdp", precision):
         assert added["start"] < SHARDS + 2 + SMALL
         # The first step gathers in fp32, to see what autocast does, and so has autocast's copy of one unit too.
-        assert added["first forward"] < 2 + unit % 1 + SMALL
-        assert added["forward"] < 2 * unit + SMALL
+        assert added["first forward"] < 2 + cast + SMALL
+        # Later ones cast only this rank's half of a unit.
+        assert added["forward"] < 2 * (1 - cast) + cast / 2 + SMALL
         # One more for whole gradients on their way to be reduced.
         assert added["backward"] < SHARDS + 2 + 1 + SMALL
         assert max(added["validation"], added["end"]) < 1 + SMALL

@@ -21,6 +21,9 @@ WAITS_BY_DESIGN = {
         "ZeRO stage 3 bounds the memory of gradients in flight by waiting for the third last bucket. The device has "
         "the later two to work on."
     ),
+    ("stage_1_and_2.py", "independent_gradient_partition_epilogue"): (
+        "With overlap_comm, which is off by default, ZeRO stage 2 waits for its side stream before it frees gradients."
+    ),
 }
 
 
