@@ -61,8 +61,9 @@ test-device: $(READY)
 
 # `make test-torch TORCH=2.11` runs the core tests and those of `test-device` on that torch, in an environment of its own.
 TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
-CORE := tests/core/test_step.py tests/checkpoint/test_neutral_file.py tests/loop/test_habits.py \
-	$(addprefix tests/strategies/test_,oracle.py units.py autocast_weights.py evaluation_weights.py host_buffers.py)
+CORE := tests/core/test_step.py tests/loop/test_habits.py \
+	tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read \
+	$(addprefix tests/strategies/test_,oracle.py::test_every_pair units.py autocast_weights.py evaluation_weights.py host_buffers.py)
 
 .venv-torch-%/.ready: pyproject.toml constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

@@ -65,9 +65,11 @@ class FSDPHolder:
     def _start_gather(self) -> None:
         """FSDP would hold the last unit's buffer until it has copied this unit out of its own: three units in all."""
         self._group._prefetch_unshard(self._group, "forward")
-        if (last := self._group.comm_ctx.all_gather_state) is not None:
-            self._group._wait_all_gather_streams_on_event(last.event)
-            self._group.comm_ctx.all_gather_state = None
+        shared = self._group.comm_ctx
+        if shared.all_gather_state is not None:
+            for stream in (shared.all_gather_copy_in_stream, shared.all_gather_stream):
+                stream.wait_event(shared.all_gather_state.event)
+            shared.all_gather_state = None
 
     def after_forward(self) -> None:
         if self._root:
@@ -81,7 +83,9 @@ class FSDPHolder:
     def after_backward(self, grads: list[Tensor | None]) -> None:
         for param in reversed(self.params):
             if (grad := grads.pop()) is not None:
-                put_grad(param.unsharded_param, grad)  # in fp32, also for a weight that was gathered in half precision
+                if param.param_dtype is not None:  # gathered in half precision, and reduced in fp32
+                    param.unsharded_param.grad_dtype = None
+                put_grad(param.unsharded_param, grad)
         grad = None
         self._group.post_backward()
 
@@ -153,4 +157,5 @@ class FSDPEngine(UnitEngine):
         self._state._post_forward(self.top, (), None)
 
     def settle(self) -> None:
+        self._state._state_ctx.manual_backward_finalization_active = False  # newer torch sets it in a hook that we skip
         self._state._root_post_backward_final_callback()

@@ -4,6 +4,7 @@ Collectives run on a stream of their own, after the caller's. They take only den
 that is gone raises nothing: the stream never ends.
 """
 
+import os
 from contextlib import contextmanager
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from tests.support.device.runtime import TYPE, library, module
 
 BACKEND = "simulated_ccl"
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # the flight recorder of newer torch cannot follow a group in Python
 REDUCTIONS = [
     (dist.ReduceOp.SUM, lambda rows: rows.sum(0)),
     (dist.ReduceOp.AVG, lambda rows: rows.mean(0) if rows.is_floating_point() else rows.sum(0) // len(rows)),

@@ -197,6 +197,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
     m.impl(name, boxed<run_on_host>());
 }
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
+}
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(boxed<run_on_host>()); }
 TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
   for (auto& name : c10::Dispatcher::singleton().getAllOpNamesForDispatchKey(DispatchKey::SparseCPU))

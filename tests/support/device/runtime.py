@@ -85,6 +85,7 @@ module = types.ModuleType(f"torch.{TYPE}")
 vars(module).update(
     is_available=lambda: True,
     is_initialized=lambda: True,
+    _lazy_init=lambda: None,
     _is_in_bad_fork=lambda: False,
     device_count=lambda: 4,
     current_device=torch.accelerator.current_device_index,
