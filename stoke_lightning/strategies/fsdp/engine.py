@@ -83,8 +83,7 @@ class FSDPHolder:
     def after_backward(self, grads: list[Tensor | None]) -> None:
         for param in reversed(self.params):
             if (grad := grads.pop()) is not None:
-                if param.param_dtype is not None:  # gathered in half precision, and reduced in fp32
-                    param.unsharded_param.grad_dtype = None
+                param.unsharded_param.grad_dtype = None  # it may be neither the gathered type nor the reduction's
                 put_grad(param.unsharded_param, grad)
         grad = None
         self._group.post_backward()
