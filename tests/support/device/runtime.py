@@ -111,3 +111,7 @@ library = ctypes.CDLL(str(build()))
 library.start(_report)
 torch._register_device_module(TYPE, module)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # as in torch 2.9
+    without_gradients = torch.library.Library("_", "IMPL")
+    without_gradients.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
