@@ -42,10 +42,11 @@ class ShardServer:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         run = ranks.all_gather_object(secrets.token_hex(8))[0]
-        self.store: Any = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
+        store: Any = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
+        self.store = store
         if group is not None:
             # A connection of its own, since a waiting call holds one.
-            self._thread = threading.Thread(target=self._serve, args=[self.store.clone()], name="stoke-shards")
+            self._thread = threading.Thread(target=self._serve, args=[store.clone()], name="stoke-shards")
             self._thread.daemon = True
             self._thread.start()
             atexit.register(self.close)  # a thread that wakes while Python is ending aborts it

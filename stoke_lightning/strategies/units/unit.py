@@ -261,6 +261,6 @@ class _Outputs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.unit.enter_backward(ctx.weights)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.unit._graphs.discard(ctx)
         return None, None, None, *grads
