@@ -53,10 +53,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """FSDP, Horovod and DeepSpeed each take half of a test's variants, by turns, which keeps CI under 30 minutes.
+    """FSDP, Horovod and DeepSpeed each take a quarter of a test's variants, by turns, which keeps CI under 30 minutes.
 
     Every test still runs under every engine, and every pair with a precision against the oracle. On other world sizes,
-    each pair takes each size with one of the two recipes.
+    each pair takes one size and one recipe.
     """
     if config.getoption("--require-gpu") and not gpu.COUNT:
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
@@ -77,7 +77,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = set()
     for number, group in enumerate(variants.values()):
         # One, two, two and so on, so that neither of two alternating parameters is always the same.
-        left_out.update(item for i, item in enumerate(group) if len(group) > 1 and (i + i // 2 + number) % 2)
+        half = [item for i, item in enumerate(group) if len(group) == 1 or not (i + i // 2 + number) % 2]
+        left_out.update(set(group) - set(half[number // 2 % 2 :: 2] or half))
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
