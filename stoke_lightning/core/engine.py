@@ -153,8 +153,8 @@ class Engine:
         return torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device=shard.param.device)
 
     def host_tensor(self, like: Tensor) -> Tensor:
-        """Room for something as large as a whole weight, off the device."""
-        return torch.empty_like(like, device="cpu")
+        """Room for something as large as a whole weight, off the device. Under XLA, `empty_like` has no storage."""
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
 
     # What this rank holds
 
