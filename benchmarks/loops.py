@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
-from stoke_lightning.core.ranks import TorchRanks
+from stoke_lightning.distributed.ranks import TorchRanks
 
 CLIP = 1.0
 AdamW = partial(torch.optim.AdamW, lr=1e-4)

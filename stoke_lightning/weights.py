@@ -14,8 +14,8 @@ from stoke_lightning.callbacks.weight_ema import WeightEMA
 from stoke_lightning.core import norms
 from stoke_lightning.core.engine import Engine, engine_running
 from stoke_lightning.core.names import uncompiled
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.whole import stand_ins, whole_weights
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.base import StokeStrategy
 
 

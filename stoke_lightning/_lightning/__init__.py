@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, get_args
 
@@ -137,28 +137,6 @@ def wrap(until: ExitStack, instance: object, **wrappers: Callable[..., Any]) -> 
     until.enter_context(overriding(instance, **wrapped))
 
 
-def around_summary(
-    callback: Callback,
-    running: Callable[[], AbstractContextManager[None]],
-    counting: Callable[[], AbstractContextManager[None]],
-    until: ExitStack,
-) -> None:
-    """`ModelSummary` first runs the module on its example input, and then counts the parameters."""
-    stack = ExitStack()
-
-    def summarise(original: Callable[..., Any], *args: Any) -> Any:
-        with running():
-            summary = original(*args)
-        stack.enter_context(counting())
-        return summary
-
-    def on_fit_start(original: Callable[..., None], *args: Any) -> None:
-        with stack:
-            original(*args)
-
-    wrap(until, callback, _summary=summarise, on_fit_start=on_fit_start)
-
-
 def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitStack) -> None:
     """Keep step schedulers still after a skipped step. No plugin hook does that."""
     loop = trainer.fit_loop.epoch_loop
@@ -171,19 +149,6 @@ def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitSt
             update(interval, update_plateau_schedulers)
 
     until.enter_context(overriding(loop, _update_learning_rates=update_unless_skipped))
-
-
-def after_evaluation_epoch_start(trainer: Trainer, then: Callable[[], None], until: ExitStack) -> None:
-    """Call `then` after the users' `on_*_epoch_start` hooks of each evaluation. A strategy has no hook there."""
-    evaluations = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-
-    def start(original: Callable[[], None]) -> None:
-        original()
-        then()
-
-    for loop in evaluations:
-        wrap(until, loop, _on_evaluation_epoch_start=start)
-    wrap(until, trainer.predict_loop, _on_predict_epoch_start=start)
 
 
 def is_logging_step(trainer: Trainer) -> bool:

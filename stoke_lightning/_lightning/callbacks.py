@@ -14,9 +14,29 @@ from torch.optim import Optimizer
 from stoke_lightning._lightning import callbacks_of, overriding_class
 from stoke_lightning.core.weighting import KEY, checked_weight, weighted_row
 
+_NOT_THE_USERS = ("stoke_lightning.", "lightning.pytorch.")
+_WITHIN_THE_STEP = (
+    *("on_after_forward", "on_before_zero_grad", "optimizer_zero_grad", "on_after_zero_grad"),
+    *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step"),
+    *("configure_gradient_clipping", "optimizer_step", "on_after_optimizer_step"),
+)
+
 
 def averages_weights(callback: Callback) -> bool:
     return isinstance(callback, (StochasticWeightAveraging, WeightAveraging))
+
+
+def has_users_hook(trainer: Trainer, *names: str) -> bool:
+    """Whether the module or a callback has such a hook that is neither ours nor Lightning's."""
+    hooks = [
+        getattr(owner, name, None) for owner in (trainer.lightning_module, *callbacks_of(trainer)) for name in names
+    ]
+    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_THE_USERS) for hook in hooks if hook)
+
+
+def has_hooks_within_the_step(trainer: Trainer) -> bool:
+    """Whether any code of the user's runs between the end of `training_step` and the update."""
+    return has_users_hook(trainer, *_WITHIN_THE_STEP)
 
 
 def correct_callbacks(trainer: Trainer, until: ExitStack) -> None:
@@ -29,7 +49,7 @@ def correct_callbacks(trainer: Trainer, until: ExitStack) -> None:
 
 
 def _not_in(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
-    """Lightning compares by value, and so leaves out a parameter whose piece here is empty, or equals another."""
+    """Lightning compares by value, which gathers each pair, and leaves out a parameter that equals another."""
     present = {param for group in optimizer.param_groups for param in group["params"]}
     return [param for param in params if param not in present]
 

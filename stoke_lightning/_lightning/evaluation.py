@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from stoke_lightning._lightning import overriding, wrap
 from stoke_lightning._lightning.stops import Stops
-from stoke_lightning.core.roll_call import LAST_TURN, Favour, RollCall
+from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, RollCall
 
 # A roll call for each batch would make every rank wait for the slowest.
 _BATCHES_BETWEEN_CHECKS = 8

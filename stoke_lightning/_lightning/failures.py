@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from stoke_lightning._lightning import wrap
-from stoke_lightning.core.watch import Watch
+from stoke_lightning.distributed.watch import Watch
 
 
 def start_watch(
@@ -41,7 +41,7 @@ def hook_of(error: BaseException) -> str:
         module = frame.f_globals.get("__name__")
         if module == "lightning.pytorch.trainer.call" and "hook_name" in frame.f_locals:
             found = f"`{frame.f_locals['hook_name']}`"
-        elif module == "stoke_lightning.core.roll_call" and "call" in frame.f_locals:
+        elif module == "stoke_lightning.distributed.roll_call" and "call" in frame.f_locals:
             found = frame.f_locals["call"]
     return found
 

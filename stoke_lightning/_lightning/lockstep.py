@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from stoke_lightning._lightning import overriding, wrap
 from stoke_lightning._lightning.empty_batches import EmptyBatches
 from stoke_lightning._lightning.stops import Stops
-from stoke_lightning.core.roll_call import RollCall
+from stoke_lightning.distributed.roll_call import RollCall
 
 
 def skipped_batch_error(what: str) -> RuntimeError:

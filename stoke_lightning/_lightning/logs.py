@@ -18,8 +18,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from stoke_lightning._lightning import callbacks_of, wrap
-from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.roll_call import Favour, Request, RollCall
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.roll_call import Favour, Request, RollCall
 
 # The number of a loop's collection of results, and the key in it.
 Key = tuple[int, str]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stoke_lightning._lightning import wrap
 from stoke_lightning._lightning.evaluation import PADDING_ADVICE
-from stoke_lightning.core.roll_call import RollCall
+from stoke_lightning.distributed.roll_call import RollCall
 
 
 def guard_metrics(roll: RollCall, meet: Callable[[str], object], until: ExitStack) -> None:

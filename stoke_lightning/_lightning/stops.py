@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning._lightning import overriding
-from stoke_lightning.core.roll_call import LAST_TURN, Favour, RollCall
+from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, RollCall
 
 _log = logging.getLogger("lightning.pytorch.stoke")
 

@@ -103,6 +103,12 @@ class Masked(StokeCallback, SavesToSection):
         self._saved = {shard.name: earlier[shard.name] for shard in shards if shard.name in earlier}
         self._module = trainer.lightning_module
         self._engine.view.read_weights(shards)
+        with self._engine.view.writing("the choice of masks"):
+            self._set_first_masks(trainer, shards)
+        self._engine.weights_changed()
+        refuse_plain_steps(trainer, self, [shard.param for shard in shards], self._until_training_ends)
+
+    def _set_first_masks(self, trainer: Trainer, shards: list[Shard]) -> None:
         for shard in shards:
             mask = self._mask(shard.name).to(self._engine.ranks.device) if shard.name in self._saved else None
             if mask is not None and mask.shape != shard.shape:
@@ -112,8 +118,6 @@ class Masked(StokeCallback, SavesToSection):
             self._first_mask(trainer, shard, mask)
             for optimizer in trainer.optimizers:
                 self._local[shard].clear_state(optimizer)
-        self._engine.weights_changed()
-        refuse_plain_steps(trainer, self, [shard.param for shard in shards], self._until_training_ends)
 
     def _of(self, optimizer: Optimizer) -> list[LocalMask]:
         return [self._local[s] for s in self._engine.view.of(optimizer) if s in self._local and s.param.requires_grad]
@@ -126,9 +130,10 @@ class Masked(StokeCallback, SavesToSection):
             self._until_training_ends.enter_context(optimizer.register_step_post_hook(partial(self._stepped, trainer)))
         prepare_gradients(trainer, optimizer)
         self._stepping[optimizer] = self._of(optimizer)
-        for local in self._stepping[optimizer]:
-            self._before_update(trainer, local)
-            local.clear(local.shard.grad)
+        with self._engine.view.writing("the masking of gradients"):
+            for local in self._stepping[optimizer]:
+                self._before_update(trainer, local)
+                local.clear(local.shard.grad)
 
     @torch.no_grad()
     def _stepped(self, trainer: Trainer, optimizer: Optimizer, *_: Any) -> None:
@@ -139,8 +144,9 @@ class Masked(StokeCallback, SavesToSection):
     def _edit_update(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, skipped: Tensor) -> None:
         """torch runs no hook for a class that leaves out `Optimizer.__init__`, as wrappers such as Lookahead do."""
         if (masks := self._stepping.get(optimizer)) and not skipped:
-            self._stepped(trainer, optimizer)
-            self._engine.publish([local.shard for local in masks])
+            with self._engine.view.writing("the masking of weights"):
+                self._stepped(trainer, optimizer)
+                self._engine.publish([local.shard for local in masks])
 
     # Checkpoints
 

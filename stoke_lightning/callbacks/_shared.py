@@ -16,9 +16,9 @@ from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.names import plain_name
 from stoke_lightning.core.patterns import Patterns, listing
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard
 from stoke_lightning.core.step import OptimizerStep
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision, ranks_of
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 

@@ -106,7 +106,7 @@ class CheckLoss(Periodic):
         if not any(step < trainer.global_step for step, *_ in self._unchecked):
             return
         with suppress(RuntimeError):  # the device may be what has failed
-            if not all(shard.param.isfinite().all() for shard in self._engine.view if shard.trains):
+            if not all(shard.held.isfinite().all() for shard in self._engine.view if shard.trains):
                 first = self._first_bad()
                 self._spoilt = _describe(trainer.global_rank, *first) if first else "They are no longer finite."
 

@@ -19,8 +19,8 @@ from stoke_lightning.core.engine import RUNNING, Engine
 from stoke_lightning.core.names import uncompiled
 from stoke_lightning.core.optimizers import needs_closure
 from stoke_lightning.core.patterns import Patterns
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard
+from stoke_lightning.distributed.ranks import Ranks
 
 
 class WeightCompression(StokeCallback):
@@ -68,7 +68,7 @@ class WeightCompression(StokeCallback):
                     raise ValueError(f"Two WeightCompression callbacks have {both}. Give them other `params`.")
         compression = Compression(engine, shards, self._quantiser)
         stack.enter_context(_lightning.overriding(self, _compression=compression))
-        stack.callback(compression.undo)
+        stack.callback(compression.undo_alone)
         return shards
 
     def on_enter_train(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
@@ -80,7 +80,8 @@ class WeightCompression(StokeCallback):
         if self._compression is None:
             self._start(trainer, stack)
         assert self._compression is not None
-        stack.callback(self._compression.undo)
+        compression = self._compression
+        stack.push(lambda failure, *_: compression.undo() if failure is None else compression.undo_alone())
         self._compression.apply()
 
     def on_before_forward(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:

@@ -73,7 +73,7 @@ class WeightEMA(SavesToSection):
         engine = self._engine
         running = engine is not None and engine.module is module
         state = gather_weights(engine, everywhere=True) if engine is not None and running else module.state_dict()
-        _put(state, module, self._gather() or self._whole, engine if running else None)
+        _put(state, module, self._gather() or self._whole)
         return copy.deepcopy(state)
 
     def _averages(self) -> dict[Tensor, Tensor]:
@@ -186,13 +186,15 @@ class WeightEMA(SavesToSection):
         # Lightning may evaluate in inference mode, whose tensors training could not update.
         with torch.inference_mode(False), torch.no_grad():
             engine = self._start(trainer)
-            engine.view.read_weights(self._parts)
-            tensors = {tensor for shard in self._parts for tensor in (shard.master, shard.param) if tensor is not None}
-            self._live = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
-            for shard, part in self._parts.items():
-                if shard.master is not None and part is not None:
-                    shard.master.copy_(part)
-            engine.publish(list(self._parts))
+            with engine.view.writing("the start of an evaluation on the weight average"):
+                engine.view.read_weights(self._parts)
+                pairs = ((s.master, s.weight if s.is_sharded else s.param) for s in self._parts)
+                tensors = {tensor for pair in pairs for tensor in pair if tensor is not None}
+                self._live = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
+                for shard, part in self._parts.items():
+                    if shard.master is not None and part is not None:
+                        shard.master.copy_(part)
+                engine.publish(list(self._parts))
 
     @torch.no_grad()
     def _swap_out(self) -> None:
@@ -211,7 +213,9 @@ class WeightEMA(SavesToSection):
         self._swap_in(trainer, "predict")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap_out()
+        if self._live and self._engine is not None:
+            with self._engine.view.writing("the end of an evaluation on the weight average"):
+                self._swap_out()
 
     on_test_end = on_predict_end = on_validation_end
 
@@ -223,12 +227,12 @@ class WeightEMA(SavesToSection):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self.updates and self._module is pl_module:
             weights = self._to_save(self._parts, _average_type) if self._parts else self._whole
-            keys = {name: [*map(plain_name, its)] for name, its in _keys(pl_module, weights, self._engine).items()}
+            keys = {name: [*map(plain_name, its)] for name, its in _keys(pl_module, weights).items()}
             section_to_write(checkpoint)["weight_ema"] = {"updates": self.updates, "weights": weights, "keys": keys}
         if self._live:
             # In the middle of an evaluation the state dict holds the average, which training must not resume from.
             masters = {shard: None if shard.master is None else self._live[shard.master] for shard in self._parts}
-            _put(checkpoint["state_dict"], pl_module, self._to_save(masters, lambda shard: shard.dtype), self._engine)
+            _put(checkpoint["state_dict"], pl_module, self._to_save(masters, lambda shard: shard.dtype))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         saved = section_to_read(checkpoint).get("weight_ema", {"updates": 0, "weights": {}})
@@ -250,18 +254,18 @@ def _part(shard: Shard, values: Tensor | None, offset: int = 0) -> Tensor | None
     )
 
 
-def _keys(module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> dict[str, list[str]]:
+def _keys(module: LightningModule, weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """For each named parameter, its keys in the module's state dict."""
     params = plain_parameters(module)
     if missing := [name for name in weights if name not in params]:
         raise ValueError(f"The weight average is of another module: {type(module).__name__} has no {missing[0]!r}.")
-    keys = keys_of((engine or module).state_dict(), params.values())
+    keys = keys_of(module.state_dict(), params.values())
     return {name: keys[params[name]] for name in weights}
 
 
-def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor], engine: Engine | None) -> None:
+def _put(state: dict[str, Any], module: LightningModule, weights: Mapping[str, Tensor]) -> None:
     """Replace the named parameters in one of the module's state dicts, under all their keys."""
-    for name, keys in _keys(module, weights, engine).items():
+    for name, keys in _keys(module, weights).items():
         if found := [key for key in (*keys, *map(plain_name, keys)) if key in state]:
             value, dtype = weights[name], state[found[0]].dtype
             state.update(dict.fromkeys(found, value if value.dtype == dtype else value.to(dtype)))

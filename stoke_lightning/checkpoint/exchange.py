@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 from weakref import ref
 
 import torch
@@ -18,8 +19,11 @@ from torch import Tensor
 
 from stoke_lightning.checkpoint.deferred import Deferred, settle
 from stoke_lightning.checkpoint.peers import Peers
-from stoke_lightning.core.shards import Shard, ShardView, Span, even_spans
+from stoke_lightning.checkpoint.tree import map_tensors, tensors_in
+from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.core.staging import passing_buffer
+from stoke_lightning.sharding.layout import Span, even_spans
+from stoke_lightning.sharding.tensor import ShardedTensor
 
 _REQUEST, _VERDICT, _DATA = range(3)
 _DONE = -1
@@ -38,6 +42,39 @@ def for_checkpoint(view: ShardView, shard: Shard, part: Tensor | None, dtype: to
         return exchange.defer(shard, part, dtype)
     whole = view.gather(shard, part, dtype)
     return on_host(whole) if view.ranks.rank == 0 else None
+
+
+def state_for_checkpoint(view: ShardView, shard: Shard, state: ShardedTensor, dtype: torch.dtype) -> Tensor | None:
+    """The same for any sharded tensor in that parameter's optimizer state."""
+    value = state.value
+    if not value.layout.spans:
+        return state.plain().to("cpu", dtype)
+    if not state.covers:
+        return state.within(value.layout.gather(value.local, view.ranks, value.local.dtype)).to("cpu", dtype, copy=True)
+    return for_checkpoint(view, replace(shard, shape=state.shape, layout=value.layout), value.local, dtype)
+
+
+def with_deferred_shards(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """For the sharded tensors that the user has put there, on any ranks. Whoever writes them reads them alone."""
+    if not any(isinstance(tensor, ShardedTensor) for tensor in tensors_in(checkpoint)):
+        return checkpoint
+
+    def defer(_: Any, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+
+        def read(start: int, stop: int) -> Tensor:
+            tensor.value.ledger.turns.apart = True  # the others are in the save
+            return tensor.whole().reshape(-1)[start:stop].to("cpu", copy=True)
+
+        return (
+            read(0, tensor.numel()).view(tensor.shape)
+            if _CURRENT.get() is None
+            else Deferred(read, tensor.shape, tensor.dtype)
+        )
+
+    result: dict[str, Any] = map_tensors(checkpoint, defer)
+    return result
 
 
 def on_host(whole: Tensor) -> Tensor:

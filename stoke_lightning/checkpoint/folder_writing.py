@@ -26,8 +26,8 @@ from stoke_lightning.checkpoint.folder_index import DATA_FOLDER, INDEX, OUTLINE,
 from stoke_lightning.checkpoint.folder_reading import read_index
 from stoke_lightning.checkpoint.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.tree import Place, map_tensors
-from stoke_lightning.core.shards import Span
 from stoke_lightning.core.staging import page_out, spill
+from stoke_lightning.sharding.layout import Span
 
 
 class _Entry(NamedTuple):

@@ -8,12 +8,16 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.checkpoint.deferred import copy_part
-from stoke_lightning.checkpoint.exchange import for_checkpoint, stays_as_it_is
+from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
 from stoke_lightning.core.casting import HALF_TYPES
-from stoke_lightning.core.optimizers import is_elementwise
+from stoke_lightning.core.masters import on_masters
+from stoke_lightning.core.optimizers import has_elementwise_kernel, is_elementwise, is_torch_elementwise, sharded_state
 from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.core.whole_step import WholeMasters
+from stoke_lightning.sharding.tensor import ShardedTensor
 
 
 class _Elementwise(NamedTuple):
@@ -34,6 +38,8 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
     if "state" not in saved or stays_as_it_is(view):
         return saved
     local = saved["state"]
+    if view.sharded and not has_elementwise_kernel(type(optimizer)):
+        return _with_whole_state(view, shards, saved)
     outlines: dict[Any, Any] = {}
     own = {index: _outline(shards[index], entry) for index, entry in local.items() if index in shards and entry}
     for found in view.ranks.all_gather_object(own) if view.sharded else [own]:
@@ -49,6 +55,22 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
     if not complete:
         return saved
     return saved | {"state": state | {key: value for key, value in local.items() if key not in shards}}
+
+
+def _with_whole_state(view: ShardView, shards: Mapping[int, Shard], saved: dict[str, Any]) -> dict[str, Any]:
+    """All ranks have the same entries."""
+    state = dict(saved["state"])
+    for index in sorted(state.keys() & shards.keys()):
+
+        def whole(tensor: Tensor, shard: Shard = shards[index]) -> Tensor:
+            dtype = shard.dtype if tensor.dtype in HALF_TYPES and tensor.shape == shard.shape else tensor.dtype
+            if not isinstance(tensor, ShardedTensor):
+                return tensor.to("cpu", dtype)
+            found = state_for_checkpoint(view, shard, tensor, dtype)
+            return tensor if found is None else found
+
+        state[index] = tree_map_only(Tensor, whole, state[index])
+    return saved | {"state": state}
 
 
 def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,28 +97,29 @@ def load_optimizer_state(
             f"{len(optimizer.param_groups)}. Build the same groups, or load only the weights."
         )
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-    groups = []
+    groups, shows_whole = [], view.sharded and not has_elementwise_kernel(type(optimizer))
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         shards = [view[param] for param in group["params"]]
         indices = _match(number, shards, saved_group["params"], names, strict)
         if type(optimizer).__module__.startswith("torch.optim."):
             _check_shapes(shards, [saved["state"].get(index, {}) for index in indices])
-        held = {index: shard for index, shard in zip(indices, shards, strict=True) if shard.master is not None}
-        state |= {i: _cut(shard, saved["state"][i]) for i, shard in held.items() if i in saved["state"]}
+        held = {i: s for i, s in zip(indices, shards, strict=True) if s.master is not None or shows_whole}
+        state |= {i: _cut(view, s, saved["state"][i], shows_whole) for i, s in held.items() if i in saved["state"]}
         # Without `param_names`, torch keeps those of the live group, which are in the live order.
         groups.append({key: value for key, value in saved_group.items() if key != "param_names"} | {"params": [*held]})
     # torch casts state to the type of its parameter, so that must be the master.
-    with view.on_masters(optimizer):
+    masters = WholeMasters(view).shown_to(optimizer) if shows_whole else on_masters(view, optimizer)
+    with view.writing("the loading of an optimizer's state"), masters:
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
     # The master of a frozen parameter waits on the host, and torch has put its state there too.
     for group in optimizer.param_groups:
+        moves = not shows_whole or is_torch_elementwise(type(optimizer))
         stays = () if group.get("fused") or group.get("capturable") else ("step",)
         for shard in map(view.__getitem__, group["params"]):
-            if shard.master is not None and shard.master.device != shard.state_device:
+            if shard.master is not None and not shard.master.device == shard.state_device == view.ranks.device:
                 entry = optimizer.state.get(shard.param, {})
-                entry |= {
-                    k: v.to(shard.state_device) for k, v in entry.items() if k not in stays and torch.is_tensor(v)
-                }
+                plain = [key for key, value in entry.items() if type(value) is Tensor and key not in stays]
+                entry |= {key: entry[key].to(shard.state_device) for key in plain if moves or not shard.spans}
 
 
 def _match(number: int, shards: list[Shard], indices: list[int], names: list[str] | None, strict: bool) -> list[Any]:
@@ -137,11 +160,14 @@ def _check_shapes(shards: list[Shard], entries: list[Mapping[str, Any]]) -> None
             )
 
 
-def _cut(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
-    assert shard.master is not None
+def _cut(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_whole: bool) -> dict[str, Any]:
     part = dict(entry)
     for key, value in entry.items():
-        if is_elementwise(key, value, shard.shape):
+        if is_elementwise(key, value, shard.shape) and shows_whole and shard.spans:
+            local = torch.empty(shard.layout.stop - shard.offset, dtype=value.dtype, device=shard.state_device)
+            part[key] = sharded_state(view, shard, copy_part(local, value, shard.offset))
+        elif is_elementwise(key, value, shard.shape):
+            assert shard.master is not None
             # In the master's memory layout, which fused kernels take for granted.
             part[key] = copy_part(torch.empty_like(shard.master, dtype=value.dtype), value, shard.offset)
     return part

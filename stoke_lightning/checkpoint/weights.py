@@ -9,6 +9,7 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
 from stoke_lightning.core.engine import Engine
+from stoke_lightning.sharding.tensor import ShardedTensor
 
 
 def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor, list[str]]:
@@ -18,7 +19,8 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
     """
 
     def place(tensor: Tensor) -> Hashable:
-        return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
+        memory = tensor.value if isinstance(tensor, ShardedTensor) else tensor.untyped_storage()._cdata
+        return memory, tensor.storage_offset(), tensor.shape, tensor.dtype
 
     keys: dict[Hashable, list[str]] = {}
     for key, value in state.items():
@@ -29,13 +31,13 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
 
 def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
     """Every rank must call it. Unless `everywhere`, ranks other than 0 may get their own weights, not the masters."""
-    state = engine.state_dict()
+    state = engine.module.state_dict()
     view = engine.view
     if engine.aside:
         raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")
     if not engine.wrapped or stays_as_it_is(view):
         return state
-    engine.check_ranks()
+    engine.take_edits()
     view.read_weights(view)
     buffers = engine.cast.precise_buffers()
     keys = keys_of(state, [*(shard.param for shard in view), *buffers])
@@ -55,7 +57,7 @@ def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
     """Give masters and cast buffers the exact values of `state`, which was just loaded into a wrapped module."""
     shards = [shard for shard in engine.view if shard.has_own_master]
     buffers = engine.cast.original_buffers()
-    keys = keys_of(engine.state_dict(), [*(shard.param for shard in shards), *buffers])
+    keys = keys_of(engine.module.state_dict(), [*(shard.param for shard in shards), *buffers])
     loaded = {tensor: state[key] for tensor, its_keys in keys.items() for key in its_keys if key in state}
     for shard in shards:
         if shard.master is not None and shard.param in loaded and loaded[shard.param].shape == shard.shape:

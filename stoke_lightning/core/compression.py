@@ -67,12 +67,8 @@ class Compression:
     def applied(self) -> bool:
         return bool(self._aside)
 
-    def _is_piece(self, shard: Shard) -> bool:
-        """The same on all ranks, also where a piece happens to be the whole."""
-        return self.engine.view.pieces and bool(shard.spans) and shard.weight is shard.param
-
     def _place(self, shard: Shard) -> tuple[torch.Size, int]:
-        return shard.shape, shard.offset if self._is_piece(shard) else 0
+        return shard.shape, shard.offset if shard.is_sharded else 0
 
     def apply(self) -> None:
         """Every rank must call it."""
@@ -80,22 +76,30 @@ class Compression:
             return
         # Lightning may evaluate in inference mode, whose tensors training could not update.
         with torch.inference_mode(False), torch.no_grad():
-            peaks = {shard: self._quantiser.peaks(shard.param.data, *self._place(shard)) for shard in self._shards}
-            if cut := [peaks[shard] for shard in self._shards if self._is_piece(shard)]:
+            peaks = {shard: self._quantiser.peaks(shard.held, *self._place(shard)) for shard in self._shards}
+            if cut := [peaks[shard] for shard in self._shards if shard.is_sharded]:
                 ranks = self.engine.ranks
                 joined = ranks.all_reduce(torch.cat(cut).to(ranks.device), "max")
                 for own, whole in zip(cut, joined.split([len(own) for own in cut]), strict=True):
                     own.copy_(whole)
-            for shard in self._shards:
-                self._aside[shard] = true, _ = shard.param.data.clone(), peaks[shard]
-                shard.param.data.copy_(self._quantiser.rounded(true, peaks[shard], *self._place(shard)))
-                shard.compressed = True
+            with self.engine.view.writing("the compression of weights"):
+                for shard in self._shards:
+                    self._aside[shard] = true, _ = shard.held.clone(), peaks[shard]
+                    shard.held.copy_(self._quantiser.rounded(true, peaks[shard], *self._place(shard)))
+                    shard.compressed = True
+
+    def undo(self) -> None:
+        """Every rank must call it."""
+        if self.applied:
+            self.engine.take_edits()
+            with self.engine.view.writing("the end of the compression of weights"):
+                self.undo_alone()
 
     @torch.no_grad()
-    def undo(self) -> None:
+    def undo_alone(self) -> None:
         """Needs no collective, so it also serves after an exception. What the user wrote meanwhile stays."""
         while self._aside:
             shard, (true, peaks) = self._aside.popitem()
-            low, weight = self._quantiser.rounded(true, peaks, *self._place(shard)), shard.param.data
+            low, weight = self._quantiser.rounded(true, peaks, *self._place(shard)), shard.held
             weight.copy_(torch.where((weight == low) | low.isnan(), true, weight))
             shard.compressed = False

@@ -1,11 +1,11 @@
 """The questions that an engine answers. The defaults describe a module that every rank holds whole."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any, ClassVar
-from weakref import WeakSet
+from weakref import WeakMethod, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +13,16 @@ from torch.optim import Optimizer
 
 from stoke_lightning.core.casting import Casting, CastModule
 from stoke_lightning.core.names import plain_parameters
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.optimizers import state_values
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.core.staging import FreedMemory, return_freed_memory
-
-
-def unused_parameters_error(names: Sequence[str]) -> RuntimeError:
-    which = f"the parameters {list(names)}" if names else "some parameters"
-    return RuntimeError(
-        f"The backward pass did not reach {which} on this rank. If that is intended, pass find_unused_parameters=True "
-        "to the strategy's class, or freeze them."
-    )
-
-
-def plain_backward_error() -> RuntimeError:
-    return RuntimeError(
-        "These gradients come from a plain `loss.backward()`, so they were not scaled or averaged over ranks. "
-        "Call `self.manual_backward(loss)`."
-    )
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
+from stoke_lightning.sharding.closing import gather_kept_tensors, release_views
+from stoke_lightning.sharding.layout import Replicated
+from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.tensor import ShardedTensor, make_plain
 
 
 class Engine:
@@ -40,12 +32,16 @@ class Engine:
     wrap_order: ClassVar[tuple[str, ...]] = ("cast", "optimizer")
     broadcast_at_start = True
     broadcast_buffers = False
+    # Whether it has collectives of its own during a run, which ranks may have to agree on.
+    communicates = False
 
     module: nn.Module
     # What to call for a training forward.
     model: nn.Module
     view: ShardView
     cast: CastModule
+    turns: Turns
+    ledger: Ledger
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -70,11 +66,13 @@ class Engine:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
             self.ranks.broadcast(self.synced(chain(module.named_parameters(), module.named_buffers())))
         self.cast = CastModule(module, Casting())
+        self._meet(self.ranks.roll if self.communicates else None)
         try:
             for stage in self.wrap_order:
                 getattr(self, f"wrap_{stage}")()
         except BaseException:
             self.until_release.close()
+            self._part()
             for param, original in self.cast.originals.items():
                 param.data = original
             self.cast.undo()
@@ -85,14 +83,27 @@ class Engine:
         for shard in self._frozen:
             if shard.master is not None and shard.has_own_master:
                 shard.master.data = shard.master.data.cpu()  # only checkpoints and `unwrap` read it
+        if self.view.sharded:
+            self.ledger.after_write()
         self.wrapped = True
         RUNNING.add(self)
+
+    def _meet(self, roll: RollCall | None) -> None:
+        self.turns = Turns(roll)
+        self.ledger = Ledger(self.ranks, self.turns, WeakMethod(self.mark))
+        self._stop_listening = (lambda: None) if roll is None else roll.listen(self.ledger)
+
+    def _part(self) -> None:
+        self._stop_listening()
+        self.turns.close()
+        self.ledger.close()
 
     def describe(self, module: nn.Module) -> None:
         """In place of `wrap`: only build the view of a plain module, which something else runs."""
         self.module = self.model = module
         self.casting = Casting()
         self.cast = CastModule(module, self.casting)
+        self._meet(None)
         self.view = self.build_view()
 
     def wrap_cast(self) -> None:
@@ -115,9 +126,27 @@ class Engine:
         """
         if not self.wrapped:
             return
-        together = together or (self.view.sharded and self.ranks.all_failed())
+        failed, together = not together, together or (self.view.sharded and self.ranks.all_failed())
         self.wrapped = False
         RUNNING.discard(self)
+        try:
+            if self.view.sharded and not failed:
+                self._gather_users_tensors()
+        except BaseException:
+            together = self.ranks.all_failed()
+            raise
+        finally:
+            self._part()
+            self._restore_module(together)
+
+    def _gather_users_tensors(self) -> None:
+        self.take_edits()
+        for shard in self.view:
+            shard.param.grad = None
+        weights = {shard.param.value for shard in self.view if shard.is_sharded}  # type: ignore[attr-defined]
+        gather_kept_tensors(self.ledger, weights | state_values(self.optimizers), self.lasting_tensor)
+
+    def _restore_module(self, together: bool) -> None:
         self.release()
         self.model = self.module
         self.view.read_weights(self.view)
@@ -147,10 +176,16 @@ class Engine:
             if shard.master is not None:
                 shard.cut(value).copy_(shard.master)
         # New storage, as the weight may be a view of an engine's flat buffer.
-        shard.param.data = self.new_storage(shard, self._strides[shard.param]).copy_(value)
+        like = torch.empty_strided(shard.shape, self._strides[shard.param], dtype=shard.dtype, device="meta")
+        whole = self.lasting_tensor(like, shard.param.device).copy_(value)
+        if shard.is_sharded:
+            aliased = shard.param.value  # type: ignore[attr-defined]
+            release_views(aliased, whole if whole.dtype == aliased.local.dtype else whole.to(aliased.local.dtype))
+        make_plain(shard.param, whole)
 
-    def new_storage(self, shard: Shard, strides: tuple[int, ...]) -> Tensor:
-        return torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device=shard.param.device)
+    def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
+        """Room for a whole tensor that outlives the run."""
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device or like.device)
 
     def host_tensor(self, like: Tensor) -> Tensor:
         """Room for something as large as a whole weight, off the device. Under XLA, `empty_like` has no storage."""
@@ -159,13 +194,14 @@ class Engine:
     # What this rank holds
 
     def build_view(self) -> ShardView:
-        return ShardView(self.whole_shards(), self.ranks, self.casting, whole_gradients=True)
+        return ShardView(self.whole_shards(), self.ledger, self.casting, whole_gradients=True)
 
     def whole_shards(self) -> list[Shard]:
         shards = []
         for name, param in plain_parameters(self.module).items():
             original = self.cast.originals.get(param)
-            shard = Shard(name, param.shape, param.dtype, param, weight=param, master=param, trains=param.requires_grad)
+            layout = Replicated(param.numel())
+            shard = Shard(name, param.shape, param.dtype, param, param, param, layout, trains=param.requires_grad)
             if original is not None:
                 master = nn.Parameter(original) if self.casting.masters else param
                 shard = replace(shard, dtype=original.dtype, master=master)
@@ -187,7 +223,24 @@ class Engine:
     def on_unfreeze(self, shards: Sequence[Shard]) -> None:
         """These shards are trained from now on. Called before their first backward."""
 
-    # When gradients travel
+    # Agreement on the hosts
+
+    def mark(self, label: str, note: Any = None) -> list[Post] | None:
+        """Pass a point that every rank reaches. With a `note`, wait for the others, and return what each has noted."""
+        posts = self.turns.mark(label, note)
+        if posts is not None and any(post.label != label for post in posts):
+            raise mismatch_error(posts)
+        return posts
+
+    def drop_unused_gradients(self, missed: Collection[Tensor]) -> None:
+        """This rank has sent zeros for these. As in one process, a parameter that no rank has used has no gradient."""
+        posts = self.mark("the end of backward", [self.view[param].name for param in missed] or None)
+        unused = set.intersection(*(set(post.note or ()) for post in posts)) if posts and missed else set()
+        for param in missed:
+            if self.view[param].name in unused:
+                param.grad = None
+
+    # When gradients are reduced
 
     def refresh_wrapper(self) -> None:
         """May replace `model`. Called before each training forward, and before `no_sync` is entered."""
@@ -240,8 +293,8 @@ class Engine:
 
     # Using the module outside training
 
-    def check_ranks(self) -> None:
-        """Raise if ranks have come apart. Called on every rank before the weights are evaluated, saved or returned."""
+    def take_edits(self) -> None:
+        """Bring into the shards what the user has written to gathered copies of the weights."""
 
     def evaluating(self, *, in_steps: bool = True) -> AbstractContextManager[None]:
         """Around a validation, test or prediction loop. Unless `in_steps`, ranks differ in their numbers of steps."""
@@ -263,13 +316,9 @@ class Engine:
         """Around the time that `aside` is set."""
         return self.cast.paused()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The module's state dict, with the weights as this rank holds them."""
-        return self.module.state_dict()
-
     def synced(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
-        return [tensor for name, tensor in named if name not in ignored]
+        return [tensor for name, tensor in named if name not in ignored and not isinstance(tensor, ShardedTensor)]
 
 
 # The engines that have a module wrapped.

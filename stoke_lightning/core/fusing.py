@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from stoke_lightning.core.shards import ShardView
+from stoke_lightning.sharding.tensor import ShardedParameter
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -34,7 +35,7 @@ def can_fuse(optimizer: Optimizer, view: ShardView) -> bool:
         if group["fused"] is not None or group["foreach"] is not None or group["capturable"] or group["differentiable"]:
             return False
     return all(
-        type(shard.param) is nn.Parameter
+        type(shard.param) in (nn.Parameter, ShardedParameter)
         and shard.param.is_contiguous()
         and (shard.dtype if view.masters else shard.param.dtype) in (torch.float32, torch.float64)
         for shard in view.of(optimizer)

@@ -1,7 +1,6 @@
 """Masks over parameters. They are chosen on whole tensors, so no sharding changes them, and are applied to parts."""
 
 import zlib
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from stoke_lightning.core.optimizers import is_elementwise
 from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.sharding.tensor import ShardedTensor
 
 
 def pack(mask: Tensor) -> Tensor:
@@ -41,6 +41,8 @@ class LocalMask:
 
     def __init__(self, view: ShardView, shard: Shard, on: Tensor) -> None:
         self.shard = shard
+        # For optimizer state that lies with one rank, and not as the master does.
+        self._bits = pack(on) if shard.spans else None
         own = on if view.whole_gradients or not shard.spans else None if shard.master is None else shard.cut(on)
         self.off = None if own is None else ~own.to(shard.state_device)
 
@@ -59,15 +61,22 @@ class LocalMask:
         torch.where(self._like(tensor), earlier, tensor.data, out=tensor.data)
 
     def clear_state(self, optimizer: Optimizer) -> None:
-        for tensor in self._state(optimizer):
-            self.clear(tensor)
+        shard = self.shard
+        # Within its step the optimizer knows a parameter by its master.
+        state = optimizer.state.get(shard.param) or next(
+            (its for key, its in optimizer.state.items() if _is_master(shard, key)), {}
+        )
+        for key, entry in state.items():
+            if isinstance(entry, ShardedTensor) and entry.shape == shard.shape and self._bits is not None:
+                on = entry.value.layout.take(unpack(self._bits, shard.shape))
+                entry.value.local.masked_fill_(~on.to(entry.value.local.device), 0)
+            elif shard.master is not None and is_elementwise(key, entry, shard.master.shape):
+                self.clear(entry)
 
     def _like(self, tensor: Tensor) -> Tensor:
         assert self.off is not None
         return self.off.to(tensor.device)  # the master of a parameter that is unfrozen moves
 
-    def _state(self, optimizer: Optimizer) -> Iterator[Tensor]:
-        if (master := self.shard.master) is not None:
-            # Within its step the optimizer knows a parameter by its master.
-            state = optimizer.state.get(self.shard.param) or optimizer.state.get(master, {})
-            yield from (value for key, value in state.items() if is_elementwise(key, value, master.shape))
+
+def _is_master(shard: Shard, key: object) -> bool:
+    return isinstance(key, Tensor) and shard.master is not None and key.is_set_to(shard.master)

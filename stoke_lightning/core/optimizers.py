@@ -1,20 +1,49 @@
 """What the step must know about particular optimizers."""
 
 import inspect
-import re
 import warnings
+from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
-from stoke_lightning.core.shards import ShardView
+from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.sharding.tensor import ShardedTensor
+from stoke_lightning.sharding.values import Value
+from stoke_lightning.sharding.views import make_view
 
-# Their update of one tensor depends on statistics of all the others. Known by name, as their packages are optional.
-_WHOLE_MODEL_OPTIMIZERS = ("Prodigy", "DAdapt", "FusedLAMB", "FusedMixedPrecisionLamb")
-# Their update of one element depends on the shape or the norm of its tensor.
-_WHOLE_TENSOR_OPTIMIZERS = re.compile(
-    "adafactor|muon|lamb$|lamb[^d]|lars|larc|shampoo|soap|galore|novograd|^adamp$|^sgdp$|^came$|^sm3$|sparseadam", re.I
+# These update each element by itself, so they can step on the shards as they are. That is only faster.
+_TORCH_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
 )
+# So do these, whose kernels take plain tensors only. By package, as they are optional.
+_ELEMENTWISE_KERNELS = {
+    "apex": ("FusedAdam", "FusedSGD", "FusedAdagrad"),
+    "deepspeed": ("FusedAdam", "DeepSpeedCPUAdam", "DeepSpeedCPUAdagrad", "FusedLion", "DeepSpeedCPULion"),
+    "bitsandbytes": ("Optimizer8bit",),
+    "torchao": ("_AdamBase",),
+}
+
+
+def _own_step(kind: type) -> type:
+    """torch puts a wrapper of `step` on every class that is instantiated."""
+    step = inspect.unwrap(kind.step)  # type: ignore[attr-defined]
+    return [cls for cls in kind.__mro__ if "step" in vars(cls) and inspect.unwrap(vars(cls)["step"]) is step][-1]
+
+
+@cache
+def is_torch_elementwise(kind: type) -> bool:
+    return _own_step(kind) in _TORCH_ELEMENTWISE
+
+
+@cache
+def has_elementwise_kernel(kind: type) -> bool:
+    source = _own_step(kind)
+    is_known = source.__name__ in _ELEMENTWISE_KERNELS.get(source.__module__.partition(".")[0], ())
+    return is_known and not kind.__name__.startswith(("LAMB", "LARS"))  # bitsandbytes has one base for all
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -28,22 +57,23 @@ def may_read_loss(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, torch.optim.LBFGS) or not type(optimizer).__module__.startswith("torch.optim.")
 
 
+def owners_of_state(optimizer: Optimizer) -> list[Optimizer]:
+    """Wrappers such as Lookahead share their groups with an inner optimizer, which has state too."""
+    return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]
+
+
+def state_values(optimizers: Iterable[Optimizer]) -> set[Value]:
+    """What lies behind the sharded tensors in their state."""
+    states = [list(owner.state.values()) for optimizer in optimizers for owner in owners_of_state(optimizer)]
+    return {entry.value for entry in tree_leaves(states) if isinstance(entry, ShardedTensor)}
+
+
 def check_optimizer(optimizer: Optimizer, view: ShardView, scaled: bool) -> None:
     """Refuse an optimizer that would reach other weights here than in one plain process."""
     name = type(optimizer).__name__
     if hasattr(optimizer, "consolidate_state_dict"):
         raise ValueError(
             f"{name} shards itself. Return the ordinary optimizer and pass strategy='stoke_oss', which does the same."
-        )
-    whole_model = any(cls.__name__.startswith(_WHOLE_MODEL_OPTIMIZERS) for cls in type(optimizer).__mro__)
-    if view.sharded and (whole_model or needs_closure(optimizer)):
-        raise ValueError(
-            f"{name} needs all parameters on one rank, and this strategy shards them. Use strategy='stoke_ddp'."
-        )
-    if view.pieces and any(_WHOLE_TENSOR_OPTIMIZERS.search(cls.__name__) for cls in type(optimizer).__mro__):
-        raise ValueError(
-            f"{name} needs whole tensors, and this strategy cuts them up. Use strategy='stoke_oss_sddp', which shards "
-            "tensor by tensor."
         )
     if needs_closure(optimizer) and (scaled or view.masters):
         raise ValueError(
@@ -68,14 +98,37 @@ def is_elementwise(key: str, value: object, shape: torch.Size) -> bool:
     return isinstance(value, torch.Tensor) and value.shape == shape and not value.is_sparse and not scalar
 
 
+def sharded_state(view: ShardView, shard: Shard, local: torch.Tensor) -> torch.Tensor:
+    """What user code and most optimizers see of an entry that is laid out like the master. Every rank must call it."""
+    value = view.ledger.hold(shard.layout, local.reshape(-1).contiguous())
+    state = make_view(value, shard.shape)
+    state.show(value)
+    return state
+
+
 def adopt_state(optimizer: Optimizer, view: ShardView) -> None:
-    """Fit the state that an optimizer made before its first step (Adagrad does) to this rank's masters."""
-    for shard in view.of(optimizer):
-        if shard.master is None:
-            optimizer.state.pop(shard.param, None)
-            continue
-        state = optimizer.state.get(shard.param, {})
-        for key, value in state.items():
-            if is_elementwise(key, value, shard.shape):
-                dtype = shard.master.dtype if value.is_floating_point() else value.dtype
-                state[key] = shard.cut(value).to(shard.state_device, dtype, copy=bool(shard.spans))
+    """Fit the state that an optimizer has from before the run (Adagrad makes its own) to this rank's masters."""
+    keeps_shards = has_elementwise_kernel(type(optimizer))
+    for owner in owners_of_state(optimizer):
+        for shard in view.of(optimizer):
+            state = owner.state.get(shard.param, {})
+            if shard.master is None and keeps_shards:
+                owner.state.pop(shard.param, None)
+                continue
+            for key, value in state.items():
+                if isinstance(value, ShardedTensor) and value.value.ledger.closed:
+                    earlier = value.value
+                    state[key] = value = value.within(
+                        earlier.layout.gather(earlier.local, view.ranks, earlier.local.dtype)
+                    )
+                if is_elementwise(key, value, shard.shape):
+                    state[key] = _own_part(view, shard, value, keeps_shards)
+
+
+def _own_part(view: ShardView, shard: Shard, whole: torch.Tensor, plain: bool) -> torch.Tensor:
+    like = shard.weight if shard.master is None else shard.master
+    dtype = (shard.dtype if view.masters else like.dtype) if whole.is_floating_point() else whole.dtype
+    whole = whole.whole() if isinstance(whole, ShardedTensor) else whole
+    if plain or not shard.spans:
+        return shard.cut(whole).to(shard.state_device, dtype, copy=bool(shard.spans))
+    return sharded_state(view, shard, shard.layout.take(whole).to(shard.state_device, dtype, copy=True))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.core.devices import by_device_and_type
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 
 
 @dataclass

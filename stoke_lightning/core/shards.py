@@ -3,22 +3,17 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.core.casting import Casting, with_edits
-from stoke_lightning.core.ranks import Ranks
-
-
-class Span(NamedTuple):
-    """Elements `start:stop` of a flattened parameter, and the rank that answers for them."""
-
-    rank: int
-    start: int
-    stop: int
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.layout import Layout, Span
+from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.tensor import ShardedTensor
+from stoke_lightning.sharding.views import make_view, set_geometry
 
 
 @dataclass(eq=False)
@@ -29,22 +24,29 @@ class Shard:
     shape: torch.Size
     # The type of the parameter in the plain module and in checkpoints.
     dtype: torch.dtype
-    # The user's parameter, by which optimizers know it.
+    # The user's parameter, by which optimizers know it. Where weights are sharded it acts as the whole one.
     param: nn.Parameter
-    # What forward uses, or this rank's piece of it if the engine cuts tensors up.
+    # What forward uses, or this rank's part of it if the engine shards tensors.
     weight: Tensor
     # The part that the optimizer updates here: `weight` itself, a more precise copy, or None if no part is held.
     master: Tensor | None
-    # Where the masters lie. Empty when every rank holds the whole.
-    spans: tuple[Span, ...] = ()
-    # Index of the first element held here, in the flattened parameter.
-    offset: int = 0
+    # Where the masters lie.
+    layout: Layout
     # The type that the master passes through on its way to `weight`, if narrower than the weight's own.
     rounding: torch.dtype | None = None
     # Whether the parameter has required a gradient at any time in this run.
     trains: bool = False
     # Whether the parameter holds low-bit values for a while, which are no edit of the user's.
     compressed: bool = False
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Empty when every rank holds the whole."""
+        return self.layout.spans
+
+    @property
+    def offset(self) -> int:
+        return self.layout.start
 
     @property
     def has_own_master(self) -> bool:
@@ -56,35 +58,62 @@ class Shard:
         return (self.master if self.trains and self.master is not None else self.weight).device
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether the parameter itself is, and not only its master."""
+        return isinstance(self.param, ShardedTensor)
+
+    @property
+    def held(self) -> Tensor:
+        """The memory that this rank has of the parameter itself."""
+        return (self.weight if self.is_sharded else self.param).data
+
+    @property
     def grad(self) -> Tensor | None:
-        """It lies on the user's parameter under every engine, so `zero_grad` and users' hooks reach the real one."""
-        return self.param.grad
+        """The memory that this rank has of `param.grad`: like the master if that is sharded, or None if it has none."""
+        grad = self.param.grad
+        if not isinstance(grad, ShardedTensor):
+            return grad
+        local = grad.value.local
+        if self.master is None:
+            return None
+        return local if local.shape == self.master.shape else local.view(self.master.shape)
+
+    def put_reduced_grad(self, ledger: Ledger, local: Tensor) -> None:
+        """Give the parameter a gradient that acts as the whole one, of any type. Every rank must call it."""
+        value = ledger.hold(self.layout, local if local.ndim == 1 else local.reshape(-1))
+        put_back_grad(self.param, make_view(value, self.shape))
 
     def cast_grad(self, dtype: torch.dtype) -> None:
-        if self.grad is not None and self.grad.dtype != dtype:
-            put_grad(self.param, self.grad.to(dtype))
+        grad = self.param.grad
+        if isinstance(grad, ShardedTensor) and grad.dtype != dtype:
+            self.put_reduced_grad(grad.value.ledger, grad.value.local.to(dtype))
+        elif grad is not None and grad.dtype != dtype:
+            put_grad(self.param, grad.to(dtype))
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that has the parameter's shape."""
         assert self.master is not None
-        if self.master.shape == whole.shape:
-            return whole
-        return whole.reshape(-1)[self.offset : self.offset + self.master.numel()].view(self.master.shape)
+        return whole if self.master.shape == whole.shape else self.layout.take(whole).view(self.master.shape)
 
 
 def put_grad(param: Tensor, grad: Tensor) -> None:
-    """Assign a gradient of any shape, type and device. torch checks these on assignment only."""
+    """Assign a plain gradient of any shape, type and device. torch checks these on assignment only."""
     if (grad.shape, grad.dtype, grad.device) == (param.shape, param.dtype, param.device):
         param.grad = grad
     else:
-        param.grad = carrier = grad.new_empty(grad.shape, dtype=param.dtype) if grad.is_sparse else param.data
+        sparse = grad.new_empty(grad.shape, dtype=param.dtype) if grad.is_sparse else None
+        param.grad = carrier = param.new_empty(()).expand(param.shape) if sparse is None else sparse
         carrier.data = grad
 
 
-def even_spans(first: int, numel: int, share: int, ranks: int) -> list[Span]:
-    """Each rank's part, maybe empty, of a tensor that starts at `first` in a buffer that is cut every `share`."""
-    edges = [min(max(rank * share - first, 0), numel) for rank in range(ranks + 1)]
-    return [Span(rank, edges[rank], edges[rank + 1]) for rank in range(ranks)]
+def put_back_grad(param: Tensor, grad: Tensor) -> None:
+    """One that was taken off the parameter, and may be in the master's type."""
+    if grad.dtype == param.dtype or not isinstance(grad, ShardedTensor):
+        put_grad(param, grad)
+        return
+    set_geometry(grad, make_view(grad.value, grad.shape, grad.device, dtype=param.dtype))
+    param.grad = grad  # torch checks the type on assignment only
+    set_geometry(grad, make_view(grad.value, grad.shape, grad.device))
 
 
 def gradients(shards: Iterable[Shard]) -> list[Tensor]:
@@ -103,12 +132,9 @@ def gradients(shards: Iterable[Shard]) -> list[Tensor]:
 class ShardView:
     """Every shard of a module, in the module's order, which is the same on all ranks."""
 
-    def __init__(
-        self, shards: Iterable[Shard], ranks: Ranks, casting: Casting, *, whole_gradients: bool, pieces: bool = False
-    ) -> None:
-        self.ranks = ranks
-        # Whether masters are flat pieces of their parameters. Every rank then has one of each, which may be empty.
-        self.pieces = pieces
+    def __init__(self, shards: Iterable[Shard], ledger: Ledger, casting: Casting, *, whole_gradients: bool) -> None:
+        self.ledger = ledger
+        self.ranks: Ranks = ledger.ranks
         # Whether each rank has the whole of every gradient once the reduction is finished.
         self.whole_gradients = whole_gradients
         # Whether masters are apart from the weights. Unlike `Shard.has_own_master`, all ranks agree on it.
@@ -137,9 +163,19 @@ class ShardView:
 
     def counts_here(self, shard: Shard) -> bool:
         """Whether a sum over ranks takes this rank's part of the shard, so that each element is taken once."""
-        if not shard.spans:
-            return self.ranks.rank == 0
-        return any(span.rank == self.ranks.rank for span in shard.spans)
+        return shard.layout.counts_on(self.ranks.rank)
+
+    @contextmanager
+    def writing(self, call: str) -> Iterator[None]:
+        """Around changes to weights, gradients or state, which other ranks may be reading. All must enter it."""
+        if not self.sharded:
+            yield
+            return
+        self.ledger.before_write(call)
+        try:
+            yield
+        finally:
+            self.ledger.after_write()
 
     @torch.no_grad()
     def gather(self, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -147,29 +183,15 @@ class ShardView:
         if not shard.spans:
             assert part is not None
             return part.detach().to(dtype)
-        share = shard.spans[0].stop
-        if self.ranks.size > 1 and [*shard.spans] == even_spans(0, shard.shape.numel(), share, self.ranks.size):
-            assert part is not None
-            if share * self.ranks.size < 2 * shard.shape.numel():
-                padded = torch.zeros(share, dtype=dtype, device=self.ranks.device)
-                padded[: part.numel()] = part
-                return self.ranks.all_gather(padded)[: shard.shape.numel()].view(shard.shape)
-        whole = torch.empty(shard.shape, dtype=dtype, device=self.ranks.device)
-        for span in (span for span in shard.spans if span.start < span.stop):
-            piece = whole.view(-1)[span.start : span.stop]
-            if span.rank == self.ranks.rank:
-                assert part is not None
-                piece.copy_(part.reshape(-1))
-            self.ranks.broadcast([piece], span.rank)
-        return whole
+        return shard.layout.gather(part, self.ranks, dtype).view(shard.shape)
 
     @torch.no_grad()
     def put_whole(self, shard: Shard, whole: Tensor) -> None:
-        """Give a parameter a new value, which every rank has. `Engine.weights_changed` must follow."""
+        """Within `writing`, give a parameter a value that every rank has. `Engine.weights_changed` must follow."""
         if shard.master is not None and shard.has_own_master:
             shard.master.data.copy_(shard.cut(whole))
-        weight = whole if shard.param.shape == shard.shape else shard.cut(whole)
-        shard.param.data.copy_(weight.to(shard.rounding or weight.dtype))
+        weight = shard.layout.take(whole) if shard.is_sharded else whole
+        shard.held.copy_(weight.to(shard.rounding or weight.dtype))
 
     @torch.no_grad()
     def read_weights(self, shards: Iterable[Shard]) -> None:
@@ -184,39 +206,3 @@ class ShardView:
         pairs = [(s.weight, s.master) for s in shards if s.master is not None and s.has_own_master]
         if pairs:
             torch._foreach_copy_([weight for weight, _ in pairs], [master for _, master in pairs])
-
-    @contextmanager
-    def on_masters(self, optimizer: Optimizer) -> Iterator[None]:
-        """Point the optimizer at this rank's masters.
-
-        Outside this block it lists the user's parameters and keys its state by them, so schedulers, `zero_grad` and
-        `add_param_group` work as on a plain module.
-        """
-        visible = [group["params"] for group in optimizer.param_groups]
-        held = [[(s, s.master) for s in map(self.__getitem__, params) if s.master is not None] for params in visible]
-        apart = [(shard, master) for pairs in held for shard, master in pairs if master is not shard.param]
-        for group, pairs in zip(optimizer.param_groups, held, strict=True):
-            group["params"] = [master for _, master in pairs]
-        for shard, master in apart:
-            if shard.grad is not None:
-                # A user's hook may have assigned one in the weight's type.
-                master.grad = shard.grad.to(master)
-        _move_state(optimizer, [(shard.param, master) for shard, master in apart])
-        try:
-            yield
-        finally:
-            for group, params in zip(optimizer.param_groups, visible, strict=True):
-                group["params"] = params
-            _move_state(optimizer, [(master, shard.param) for shard, master in apart])
-            for _, master in apart:
-                master.grad = None
-
-
-def _move_state(optimizer: Optimizer, moves: list[tuple[Tensor, Tensor]]) -> None:
-    if not moves:
-        return
-    # Wrappers such as Lookahead share their groups with an inner optimizer, which has the state.
-    for owner in (optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))):
-        for old, new in moves:
-            if old in owner.state:
-                owner.state[new] = owner.state.pop(old)

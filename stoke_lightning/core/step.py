@@ -1,21 +1,22 @@
 """The one optimizer step that every engine and precision takes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from stoke_lightning.core import norms
-from stoke_lightning.core.engine import Engine, plain_backward_error
-from stoke_lightning.core.fusing import can_fuse, fused, is_fused
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.fusing import can_fuse, is_fused
+from stoke_lightning.core.gradients import UsersGradients, plain_backward_error, without_users_hooks
 from stoke_lightning.core.optimizers import adopt_state, check_optimizer, may_read_loss
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, gradients
+from stoke_lightning.core.update import Update
 from stoke_lightning.core.weighting import Weighting
 
 _NO = torch.zeros((), dtype=torch.bool, device="cpu")
@@ -25,6 +26,9 @@ _NO = torch.zeros((), dtype=torch.bool, device="cpu")
 class StepOptions:
     clip_norm_type: float = 2.0
     fuse_optimizer: bool = False
+    # Whether the user's code calls backward and the step, and whether any of it runs between those two.
+    by_hand: bool = False
+    users_code: bool = False
 
 
 class _EmptyWindow(Exception):
@@ -59,27 +63,42 @@ class OptimizerStep:
         self._overflow: dict[Optimizer, Tensor] = {}
         # The factor that `weighting` has put on the prepared gradients of these shards.
         self._corrected: tuple[list[Shard], Tensor] | None = None
-        self._stepping = False
         self._saw_backward = False
+        self.users = UsersGradients(engine, by_hand=options.by_hand, scaled=scaler is not None)
+        self._users_code = False
+        if options.by_hand or options.users_code:
+            self._expect_users_code()
 
-        self._guards: dict[Optimizer, RemovableHandle | None] = {}
+        self._updates: dict[Optimizer, Update] = {}
         for optimizer in optimizers:
             self._admit(optimizer)
         if scaler is not None:
             scaler.to(engine.ranks.device)
 
     def close(self) -> None:
-        for guard in self._guards.values():
-            if guard is not None:
-                guard.remove()
-        self._guards = {}
+        while self._updates:
+            self._updates.popitem()[1].close()
 
-    def _admit(self, optimizer: Optimizer) -> None:
+    def _admit(self, optimizer: Optimizer) -> Update:
         """Optimizers may also be replaced in the middle of a run."""
-        if optimizer not in self._guards:
+        if optimizer not in self._updates:
             check_optimizer(optimizer, self.view, scaled=self.scaler is not None)
             adopt_state(optimizer, self.view)
-            self._guards[optimizer] = None if self._direct else optimizer.register_step_pre_hook(self._refuse_bypass)
+            self._updates[optimizer] = Update(self.engine, optimizer, guarded=not self._direct)
+        return self._updates[optimizer]
+
+    def _expect_users_code(self) -> None:
+        if self.engine.ranks.roll is not None or self.view.sharded or self.scaler is not None:
+            self._users_code = self.view.ledger.users_step_code = True
+            self.users.watch()
+
+    @contextmanager
+    def _editing(self, shards: Sequence[Shard], call: str) -> Iterator[None]:
+        """Around changes to the memory of these gradients, or of the weights."""
+        with self.view.writing(call):
+            if self._users_code:
+                self.users.average(shards)
+            yield
 
     def start_window(self) -> None:
         """The gradients are about to be cleared, whether or not they had their step."""
@@ -90,6 +109,21 @@ class OptimizerStep:
         """Call `run` with the scaled loss. `loss_index` picks the scale when there is one for each loss."""
         self.backward_count += 1
         self._saw_backward = True
+        # As in one process, these see the gradient of the whole batch.
+        hooked = [shard.param for shard in self.view if shard.param._post_accumulate_grad_hooks]
+        tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.roll is not None]
+        with without_users_hooks(tables) as hooks, self.view.writing("backward"), self.users.during_backward():
+            self._backward(loss, run, loss_index)
+        if self._users_code or any(hooks):
+            self._expect_users_code()
+        if any(hooks):
+            self.engine.finish_reduction()
+        for param, its_hooks in zip(hooked, hooks, strict=False):
+            for hook in its_hooks if param.grad is not None and param.requires_grad else ():
+                with torch.no_grad():
+                    hook(param)
+
+    def _backward(self, loss: Tensor, run: Callable[[Tensor], None], loss_index: int) -> None:
         self.engine.refresh()
         scaler = self.scaler
         while scaler is not None and self._overflow:  # the user may have seen an overflow, and left out the step
@@ -122,7 +156,7 @@ class OptimizerStep:
             before_update()
             if self.weighting.active:
                 return self.weighting.mean_loss
-            if self._direct and may_read_loss(optimizer) and isinstance(loss, Tensor):
+            if gets_closure and may_read_loss(optimizer) and isinstance(loss, Tensor):
                 # Ranks must take the same decisions, so they must see the same loss.
                 loss = self.engine.ranks.all_reduce(loss.detach() / self.engine.ranks.size)
             return loss
@@ -133,18 +167,30 @@ class OptimizerStep:
                 raise _EmptyWindow
             return loss
 
-        self._admit(optimizer)
-        self.last_skipped = _NO
+        def evaluate_again() -> Any:
+            loss = evaluate_or_leave()
+            self._ready_for_update(optimizer)
+            return loss
+
+        update, self.last_skipped = self._admit(optimizer), _NO
+        if not self._direct and update.has_users_hooks:
+            self._expect_users_code()
         fuse = self.options.fuse_optimizer and can_fuse(optimizer, self.view)
-        if self._direct and not fuse and not is_fused(optimizer):
-            # With nothing to unscale or swap, the optimizer gets the closure and may call it as often as it likes.
-            try:
-                loss = optimizer.step(closure=evaluate_or_leave, **kwargs)
-            except _EmptyWindow:
-                loss, self.last_skipped, self.skip_count = None, ~_NO, self.skip_count + 1
-        else:
-            loss = evaluate()
-            self._update_or_skip(optimizer, fuse, kwargs)
+        # With nothing to unscale, an optimizer that may need the closure can call it as often as it likes.
+        gets_closure = not self._converts and not fuse and not is_fused(optimizer) and not update.steps_on_shards
+        try:
+            with self.users.during_step():
+                if not gets_closure:
+                    loss = evaluate()
+                    self._update_or_skip(optimizer, fuse, kwargs)
+                elif self._direct:
+                    loss = optimizer.step(closure=evaluate_again, **kwargs)
+                else:
+                    if self.options.by_hand:  # it may use the gradients before it calls the closure
+                        self.prepare(optimizer)
+                    loss = update.run_with_closure(evaluate_again, kwargs)
+        except _EmptyWindow:
+            loss, self.last_skipped, self.skip_count = None, ~_NO, self.skip_count + 1
         self.weighting.end_window()
         self._corrected = None
         self._prepared.pop(optimizer, None)
@@ -164,12 +210,21 @@ class OptimizerStep:
 
     def prepare(self, optimizer: Optimizer) -> list[Shard]:
         """Finish the reduction, unscale the optimizer's gradients, and let all ranks agree on an overflow."""
-        if optimizer in self._prepared:
-            return self._prepared[optimizer]
-        shards = self._prepared[optimizer] = self.view.of(optimizer)
-        if not self._saw_backward and (self._converts or self.engine.ranks.size > 1) and gradients(shards):
+        is_new = optimizer not in self._prepared
+        if is_new:
+            self._prepared[optimizer] = self.view.of(optimizer)
+        shards = self._prepared[optimizer]
+        if is_new and not self._saw_backward and self.scaler is not None and gradients(shards):
             raise plain_backward_error()
         self.engine.finish_reduction()
+        if is_new and (self._converts or self.weighting.active):
+            with self._editing(shards, "the unscaling of gradients"):
+                self._convert(optimizer, shards)
+        elif self._users_code:
+            self.users.average(shards)
+        return shards
+
+    def _convert(self, optimizer: Optimizer, shards: list[Shard]) -> None:
         if self._converts:
             self._make_raw(self._prepared_shards.intersection(shards))  # those that another optimizer shares
             self._prepared_shards.update(shards)
@@ -182,16 +237,16 @@ class OptimizerStep:
         if self.weighting.active:
             self._corrected = shards, self.weighting.correction
             norms.multiply(gradients(shards), self._corrected[1])
-        return shards
 
     def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
-        norms.clip_by_norm(self.view, self.prepare(optimizer), limit, self.options.clip_norm_type)
+        with self._editing(shards := self.prepare(optimizer), "the clipping of gradients"):
+            norms.clip_by_norm(self.view, shards, limit, self.options.clip_norm_type)
 
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
-        shards = self.prepare(optimizer)
-        norms.clip_by_value(shards, limit)
-        if optimizer in self._overflow:  # clamping hides infinities, which a check after another backward must find
-            norms.multiply(gradients(shards), torch.where(self._overflow[optimizer] > 0, torch.nan, 1.0))
+        with self._editing(shards := self.prepare(optimizer), "the clipping of gradients"):
+            norms.clip_by_value(shards, limit)
+            if optimizer in self._overflow:  # clamping hides infinities, which a check after another backward must find
+                norms.multiply(gradients(shards), torch.where(self._overflow[optimizer] > 0, torch.nan, 1.0))
 
     @torch.no_grad()
     def grad_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
@@ -201,6 +256,8 @@ class OptimizerStep:
 
     def _unscaled_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
         self.engine.finish_reduction()
+        if self._users_code and not self.view.whole_gradients:
+            self.users.average(shards)
         raw = [shard for shard in shards if shard.trains and shard not in self._prepared_shards]
         if self.scaler is None or not raw:
             return norms.grad_norm(self.view, shards, order)
@@ -237,16 +294,13 @@ class OptimizerStep:
         """Another optimizer's gradients may be waiting for their step, at the old scale."""
         norms.multiply(gradients(shard for shard in self.view if shard not in self._prepared_shards), change)
 
+    def _ready_for_update(self, optimizer: Optimizer) -> None:
+        """The user's hooks may have assigned gradients since they were prepared."""
+        if self._users_code:
+            self.users.average(self.view.of(optimizer))
+
     def _update(self, optimizer: Optimizer, fuse: bool, kwargs: dict[str, Any]) -> None:
-        shards = [shard for shard in self.prepare(optimizer) if shard.trains]
-        self.view.read_weights(shards)
-        self._stepping = True
-        try:
-            with self.view.on_masters(optimizer), fused(optimizer) if fuse else nullcontext():
-                optimizer.step(**kwargs)
-        finally:
-            self._stepping = False
-        self.engine.publish(shards)
+        self._updates[optimizer].run(lambda: self._ready_for_update(optimizer), fuse, kwargs)
 
     def _make_raw(self, shards: Iterable[Shard]) -> None:
         shards = list(shards)
@@ -255,10 +309,3 @@ class OptimizerStep:
         for shard in shards:
             shard.cast_grad(shard.weight.dtype)
         self._prepared_shards.difference_update(shards)
-
-    def _refuse_bypass(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._stepping:
-            raise RuntimeError(
-                f"`{type(optimizer).__name__}.step()` was called directly, which skips unscaling, master weights and "
-                "sharding. Step the optimizer that `self.optimizers()` returns."
-            )

@@ -27,19 +27,6 @@ def stand_ins(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict
 
 
 @contextmanager
-def whole_shapes(engine: Engine) -> Iterator[None]:
-    """For code that reads shapes and no values. It takes no memory, and the parameters stay the same objects."""
-    pieces = {shard: shard.param.data for shard in engine.view if shard.param.shape != shard.shape}
-    for shard, piece in pieces.items():
-        shard.param.data = piece.new_zeros(()).expand(shard.shape)
-    try:
-        yield
-    finally:
-        for shard, piece in pieces.items():
-            shard.param.data = piece
-
-
-@contextmanager
 def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, device: torch.device) -> Iterator[None]:
     """Every rank must enter it. Changes are kept, unless some parameters hold the values of `instead`."""
     view = engine.view
@@ -48,6 +35,7 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
             raise RuntimeError("`full_weights` is in effect already. Leave that block before asking for ema=True.")
         yield
         return
+    engine.take_edits()
     # Lightning may evaluate in inference mode, whose tensors training could not update.
     with torch.inference_mode(False), torch.no_grad():
         view.read_weights(view)
@@ -67,6 +55,7 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
             engine.aside = False
     if instead is not None:
         return
-    for shard in view:
-        view.put_whole(shard, shown[shard.param].data)
+    with view.writing("the end of `full_weights`"):
+        for shard in view:
+            view.put_whole(shard, shown[shard.param].data)
     engine.weights_changed()

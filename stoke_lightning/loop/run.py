@@ -3,6 +3,7 @@
 import atexit
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -41,8 +42,6 @@ class LoopRun:
         # Whether a forward pass awaits its backward.
         self._in_step = False
         self._evaluation: ExitStack | None = None
-        # The versions of the weights that the evaluation has gathered.
-        self._gathered: list[int] = []
         with ExitStack() as until:
             self._start(model, make_optimizer, until)
             self._until_closed = until.pop_all()
@@ -65,7 +64,8 @@ class LoopRun:
         engine.wrap(model, [self.optimizer], precision.casting)
         precision.use_device(ranks.device, until)
         precision.run.engine, precision.run.fitting = engine, True
-        self.step = precision.run.begin_training(strategy, precision.scaler, strategy.step_options, continues=False)
+        options = replace(strategy.step_options, by_hand=True)
+        self.step = precision.run.begin_training(strategy, precision.scaler, options, continues=False)
         until.callback(self.step.close)
         self._per_loss = precision.scaler is not None and precision.scaler.per_loss
         self._has_statistics = any(getattr(inner, "track_running_stats", False) for inner in model.modules())
@@ -85,7 +85,6 @@ class LoopRun:
         if self.engine.wrapped:
             self.rest()
             self.strategy.meet("`close`")
-            self.engine.check_ranks()
             self._until_closed.close()
 
     def rest(self) -> None:
@@ -116,8 +115,7 @@ class LoopRun:
             with self._evaluation_step(), self.precision.forward_context():
                 return module(*args, **kwargs)
         self._go_on()
-        # Without gradients, a module that is whole on this rank needs nothing of the others.
-        if not self._in_step and (torch.is_grad_enabled() or engine.awaits_forward):
+        if not self._in_step and torch.is_grad_enabled():
             self._in_step = True
             engine.refresh_wrapper()
             engine.before_forward()
@@ -125,20 +123,12 @@ class LoopRun:
             return (engine.model if torch.is_grad_enabled() else module)(*args, **kwargs)
 
     def _evaluation_step(self) -> AbstractContextManager[None]:
-        """Weights that are cut up stay gathered until training goes on, so ranks may make different calls."""
-        if self._gathered != self._versions():  # as after `load_state_dict`
-            self.leave_evaluation()
+        """Sharded weights stay gathered until training goes on, so ranks may make different calls."""
         if self._evaluation is None:
-            if self.engine.view.pieces:
-                self.strategy.meet("an evaluation's first batch, which gathers the weights")
             self._evaluation = ExitStack()
             with torch.inference_mode(False):
                 self._evaluation.enter_context(self.engine.evaluating(in_steps=False))
-            self._gathered = self._versions()
         return self.engine.evaluation_step()
-
-    def _versions(self) -> list[int]:
-        return [shard.param._version for shard in self.engine.view] if self.engine.view.pieces else []
 
     def _syncing(self, last_loss: bool) -> AbstractContextManager[None]:
         return nullcontext() if last_loss and self.position + 1 >= self.window else self.engine.no_sync()
@@ -185,9 +175,16 @@ class LoopRun:
 
     def _add_carried(self) -> None:
         """To gradients that are reduced and unscaled."""
-        while self.carried:
-            shard, grad = self.carried.popitem()
-            put_grad(shard.param, grad) if shard.grad is None else shard.grad.add_(grad.to(shard.grad))
+        view = self.engine.view
+        with view.writing("the adding of a checkpoint's gradients") if self.carried else nullcontext():
+            while self.carried:
+                shard, grad = self.carried.popitem()
+                if shard.grad is not None:
+                    shard.grad.add_(grad.to(shard.grad))
+                elif view.whole_gradients or not shard.spans:
+                    put_grad(shard.param, grad)
+                elif shard.param.grad is None:
+                    shard.put_reduced_grad(view.ledger, grad)
 
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad(set_to_none=True)

@@ -46,7 +46,7 @@ def _window(run: LoopRun) -> dict[str, Any]:
     """The gradients so far, averaged over ranks and unscaled, so that they suit any backend and world size."""
     view, shards = run.engine.view, run.step.prepare(run.optimizer)
     spoilt = run.precision.scaler is not None and not all(grad.isfinite().all() for grad in gradients(shards))
-    held = [shard.grad is not None or shard in run.carried for shard in shards]
+    held = [shard.param.grad is not None or shard in run.carried for shard in shards]
     overflow, *present = view.ranks.any([spoilt or run.carried_overflow, *held])
     saved = {}
     for shard in () if overflow else (shard for shard, has in zip(shards, present, strict=True) if has):
@@ -83,8 +83,8 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
     run.position, run.carried_overflow = state.get("position", 0), state.get("overflow", False)
     for shard in run.engine.view.of(run.optimizer):
         saved = state.get("gradients", {}).get(shard.name)
-        if saved is not None and (part := _gradient_part(run, shard, saved)) is not None:
-            run.carried[shard] = part
+        if saved is not None:
+            run.carried[shard] = _gradient_part(run, shard, saved)
     losses.load_state_dict(state.get("losses"))
     extras = section.get("extras")
     del checkpoint, section, state
@@ -92,10 +92,9 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
     return extras
 
 
-def _gradient_part(run: LoopRun, shard: Shard, saved: torch.Tensor) -> torch.Tensor | None:
+def _gradient_part(run: LoopRun, shard: Shard, saved: torch.Tensor) -> torch.Tensor:
     whole = run.engine.view.whole_gradients
     like = shard.param if whole else shard.master
-    if like is None:
-        return None
+    like = shard.weight.new_empty(0) if like is None else like
     dtype = shard.dtype if run.engine.view.masters else shard.weight.dtype
     return copy_part(torch.empty_like(like, dtype=dtype, device=shard.state_device), saved, shard.offset)

@@ -2,9 +2,7 @@
 
 import os
 import uuid
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -139,14 +137,12 @@ class Stoke(Reporting):
         if not as_list(loss) or not all(isinstance(part, Tensor) for part in as_list(loss)):
             raise TypeError(f"`backward` takes a tensor, or a list or tuple of them, and was given {loss!r}.")
         self._losses.send()
-        with _naming_the_configs():
-            self._run.backward(as_list(loss))
+        self._run.backward(as_list(loss))
 
     def step(self) -> None:
         """At the end of an accumulation window: clip, update and clear the gradients. Otherwise it does nothing."""
         if self._run.position >= self.grad_accum:
-            with _naming_the_configs():
-                self._run.take_step(self.grad_clip)
+            self._run.take_step(self.grad_clip)
             self.reset()
 
     def zero_grads(self) -> None:
@@ -249,16 +245,3 @@ def _check_types(model: Any, optimizer: Any, loss: Any) -> None:
         if not callable(function) or (isinstance(function, type) and issubclass(function, nn.Module)):
             given = f"the class {function.__name__}" if callable(function) else f"of type {type(function).__name__}"
             raise TypeError(f"loss must be a callable, or a list or tuple of them, and one is {given}.")
-
-
-@contextmanager
-def _naming_the_configs() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "find_unused_parameters" in str(error):
-            getattr(error, "add_note", warnings.warn)(
-                "With the Stoke object, that is a field of DDPConfig and HorovodConfig, and "
-                "DeepspeedZeROConfig(ignore_unused_parameters=True)."
-            )
-        raise

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning import _lightning
+from stoke_lightning._lightning.callbacks import has_hooks_within_the_step
 from stoke_lightning._lightning.loss_weights import follow_loss_weights
 from stoke_lightning.core.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks, TorchRanks
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.step import OptimizerStep, StepOptions
+from stoke_lightning.distributed.ranks import Ranks, TorchRanks
 from stoke_lightning.precision.cpu_autocast import fp32_operations
 from stoke_lightning.precision.run import Run
 
@@ -34,7 +35,9 @@ def product_type(precision: str) -> torch.dtype:
 
 def ranks_of(strategy: Strategy) -> Ranks:
     """The collectives of a strategy that runs on one device or on `torch.distributed`."""
-    return (TorchRanks if isinstance(strategy, ParallelStrategy) else Ranks)(strategy.root_device)
+    if not isinstance(strategy, ParallelStrategy):
+        return Ranks(strategy.root_device)
+    return TorchRanks(strategy.root_device, getattr(strategy, "roll_call", lambda: None)())
 
 
 class StokePrecision(Precision):
@@ -93,6 +96,8 @@ class StokePrecision(Precision):
 
     def start_training(self, trainer: Trainer, options: StepOptions) -> None:
         assert self.run.engine is not None and self._cleanup is not None
+        by_hand = not trainer.lightning_module.automatic_optimization
+        options = replace(options, by_hand=by_hand, users_code=has_hooks_within_the_step(trainer))
         step = self.run.begin_training(trainer.strategy, self.scaler, options, continues=trainer.global_step > 0)
         self._cleanup.callback(step.close)
         _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
@@ -135,7 +140,7 @@ class StokePrecision(Precision):
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         self._loss_index = 0
-        with self.forward_context():
+        with self.forward_context(), self.step.users.during_step():
             yield
 
     def _autocast(self, enabled: bool) -> AbstractContextManager[Any]:

@@ -78,7 +78,8 @@ class Run:
         with ReleasingCopies():
             Strategy.load_model_state_dict(strategy, checkpoint, strict)
         if self.engine is not None and self.engine.wrapped:
-            load_weights(self.engine, checkpoint["state_dict"])
+            with self.engine.view.writing("the loading of weights"):
+                load_weights(self.engine, checkpoint["state_dict"])
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         assert self.step is not None

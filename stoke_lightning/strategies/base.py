@@ -20,14 +20,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from stoke_lightning import _lightning
-from stoke_lightning._lightning.callbacks import averages_weights, correct_callbacks
+from stoke_lightning._lightning.callbacks import averages_weights, correct_callbacks, has_users_hook
 from stoke_lightning._lightning.empty_batches import EmptyBatches
 from stoke_lightning._lightning.loaders import Loaders, keep_the_run_from_workers
 from stoke_lightning._settings import flag, norm_order
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.meta import Blanks
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.step import StepOptions
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision, ranks_of
 from stoke_lightning.strategies.checkpointing import CheckpointingStrategy
 
@@ -125,7 +125,7 @@ class StokeStrategy(CheckpointingStrategy):
         return None
 
     def hides_weights(self) -> str | None:
-        """Why `parameters()` are not the whole, exact weights during a fit, or None if they are."""
+        """Why `parameters()` are not the exact weights during a fit, or None if they are."""
         precision = self.stoke_precision
         return None if precision.casting.weights is None else f"precision={precision.name!r} rounds them"
 
@@ -207,7 +207,10 @@ class StokeStrategy(CheckpointingStrategy):
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
         self._refresh_wrapper()  # which must not happen inside `no_sync`
-        return self.engine.no_sync()
+        # That hook must see the gradient of the whole batch.
+        assert self.lightning_module is not None
+        looks = has_users_hook(self.lightning_module.trainer, "on_after_backward")
+        return nullcontext() if looks else self.engine.no_sync()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._refresh_wrapper()
@@ -232,7 +235,6 @@ class StokeStrategy(CheckpointingStrategy):
         self.finish_loading()
 
     def on_train_end(self) -> None:
-        self.engine.check_ranks()
         self.engine.sync_buffers()
 
     # Evaluation bypasses the wrapper: it has no gradients to reduce, and ranks may run different numbers of batches.
@@ -256,7 +258,6 @@ class StokeStrategy(CheckpointingStrategy):
     def _start_evaluating(self) -> None:
         """Lightning calls it after the callbacks, which may have put other weights in."""
         self.finish_loading()
-        self.engine.check_ranks()
         self.engine.sync_buffers()
         self._evaluation.enter_context(self.engine.evaluating())
 

@@ -20,10 +20,12 @@ from stoke_lightning._lightning.checkpoints import given_checkpoint_io
 from stoke_lightning._lightning.loaders import Loaders
 from stoke_lightning._lightning.position import Position
 from stoke_lightning._lightning.resuming import counters_of
+from stoke_lightning.checkpoint.exchange import with_deferred_shards
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.plugin import StokeCheckpointIO
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.core.names import with_keys_of, with_plain_keys
+from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.precision.base import StokePrecision
 
 
@@ -70,6 +72,10 @@ class CheckpointingStrategy(Strategy):
 
     def host_group(self, purpose: str) -> dist.ProcessGroup | None:
         """A gloo group of all ranks, or None if there is one rank. Every rank must call it."""
+        return None
+
+    def roll_call(self) -> RollCall | None:
+        """None if there is one rank. Every rank must call it."""
         return None
 
     def peers(self) -> Peers:
@@ -123,6 +129,7 @@ class CheckpointingStrategy(Strategy):
         section_to_write(checkpoint)  # a file of weights alone carries the format version too
         if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
             checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
+        checkpoint = with_deferred_shards(checkpoint)
         save = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
         if not self._together:
             super().save_checkpoint(checkpoint, filepath, storage_options)

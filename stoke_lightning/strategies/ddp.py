@@ -1,8 +1,9 @@
 """`stoke_ddp`: torch's DistributedDataParallel. Every rank holds everything."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from stoke_lightning._settings import checked, flag, optional_flag, passed_on, positive
-from stoke_lightning.core.engine import Engine, unused_parameters_error
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.graphs import has_reentrant_checkpoint
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.base import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
 
@@ -42,8 +44,19 @@ def _average_bucket(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Futu
     return averaged
 
 
+@contextmanager
+def _counting(params: Iterable[Tensor]) -> Iterator[Counter[Tensor]]:
+    """How many gradients each one gets."""
+    arrivals = Counter(dict.fromkeys((param for param in params if param.requires_grad), 0))
+    with ExitStack() as hooks:
+        for param in arrivals:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(lambda param: arrivals.update([param])))
+        yield arrivals
+
+
 class DDPEngine(Engine):
     wrap_order = ("cast", "model", "optimizer")
+    communicates = True
     model: DistributedDataParallel
 
     def __init__(self, ranks: Ranks, *, broadcast_buffers: bool, no_sync: bool, arguments: dict[str, Any]) -> None:
@@ -55,6 +68,9 @@ class DDPEngine(Engine):
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
         self._arguments = {**arguments, buffers: broadcast_buffers}
         self._unreduced = False
+        # Whether a parameter gets several gradients in one pass, which DDP cannot take. None until the first backward.
+        self._repeats: bool | None = None
+        self._counts_repeats = self._is_unhooked = False
         # Wrappers that the graphs of this window may still refer to, and only weakly.
         self._replaced: list[DistributedDataParallel] = []
 
@@ -65,6 +81,9 @@ class DDPEngine(Engine):
         )
         if any(getattr(module, "sparse", False) is True for module in self.module.modules()):
             self.model.register_comm_hook(self.ranks, _average_bucket)
+        self._is_unhooked = False
+        if self._repeats:
+            self._unhook()
         self._params = list(self.module.parameters())
         self._covered = [param.requires_grad for param in self._params]
         self._left_out = [param for param in self._params if not param.requires_grad]
@@ -72,8 +91,13 @@ class DDPEngine(Engine):
         # Those that DDP has noted as used since its last reduction.
         self._noted: set[Tensor] = set()
 
+    def _unhook(self) -> None:
+        if not self._is_unhooked:
+            self.model._remove_autograd_hooks()
+        self._is_unhooked = True
+
     def release(self) -> None:
-        self.model._remove_autograd_hooks()
+        self._unhook()
         super().release()
 
     def refresh_wrapper(self) -> None:
@@ -82,11 +106,12 @@ class DDPEngine(Engine):
             stale = any(param.requires_grad for param in self._left_out)
         else:
             stale = self._covered != [param.requires_grad for param in self._params]
+        stale = stale or (self._is_unhooked and not self._repeats)
         if stale and any(param.requires_grad for param in self._params):
             self._wrap_anew()
 
     def _wrap_anew(self) -> None:
-        self.model._remove_autograd_hooks()
+        self._unhook()
         self._arguments["init_sync"] = False
         self.wrap_model()
 
@@ -103,16 +128,45 @@ class DDPEngine(Engine):
             self._wrap_anew()
         prepare_for_backward(self.model, loss)
 
+    def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
+        if self._repeats is None:
+            self._counts_repeats = not self.model.static_graph and has_reentrant_checkpoint(loss)
+            self._repeats = False
+        return super().watch_loss(loss)
+
     def backward(self, run: Callable[[], None]) -> None:
-        run()
-        self._ran_backward = True
         synced = self.model.require_backward_grad_sync
-        if synced:
+        if self._counts_repeats:
+            self._unhook()
+            with _counting(self._params) as arrivals:
+                run()
+            self._counts_repeats, (self._repeats,) = False, self.ranks.any([max(arrivals.values(), default=0) > 1])
+        elif synced and not (self._is_unhooked or self.model.find_unused_parameters or self.model.static_graph):
+            self._run_and_fill_in(run)
+        else:
+            run()
+        self._ran_backward = True
+        if synced and not self._is_unhooked:
             self._check_finished()
             self._noted.clear()
         elif self.model.find_unused_parameters and not self.model.static_graph:
             self._noted.update(param for param in self._params if param.grad is not None)
-        self._unreduced = not synced or any(param.grad is not None for param in self._left_out)
+        self._unreduced = not synced or self._is_unhooked or any(param.grad is not None for param in self._left_out)
+        if synced and self._is_unhooked:
+            self.finish_reduction()
+
+    def _run_and_fill_in(self, run: Callable[[], None]) -> None:
+        """DDP waits for a gradient of every parameter, so those that the pass has missed get zeros."""
+        reduced = self.model._module_parameters
+        with _counting(param for param in reduced if param.grad is not None) as arrivals:
+            run()
+        missed = [p for p in reduced if p.requires_grad and (p.grad is None or arrivals.get(p) == 0)]
+        unused = [param for param in missed if param.grad is None]
+        if missed:
+            sparse = {module.weight for module in self.module.modules() if getattr(module, "sparse", False) is True}
+            zeros = [torch.zeros_like(p).to_sparse(1) if p in sparse else torch.zeros_like(p) for p in missed]
+            torch.autograd.backward(missed, zeros)
+        self.drop_unused_gradients(unused)
 
     def after_step(self) -> None:
         self._replaced.clear()
@@ -122,13 +176,11 @@ class DDPEngine(Engine):
         try:
             self.model._check_reducer_finalized()
         except RuntimeError as error:
-            if self.model.find_unused_parameters:
-                raise RuntimeError(
-                    "DDP did not get every gradient that the loss depends on. In place of `backward(inputs=...)`, "
-                    "freeze the other parameters with `toggle_optimizer`."
-                ) from error
-            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and p.grad is None]
-            raise unused_parameters_error(unused) from error
+            raise RuntimeError(
+                "DDP did not get every gradient that it expected. Freeze parameters before the forward pass, with "
+                "`toggle_optimizer` in place of `backward(inputs=...)`. With static_graph=True, every step must use "
+                "the same ones."
+            ) from error
 
     @torch.no_grad()
     def finish_reduction(self) -> None:

@@ -13,7 +13,8 @@ from lightning.pytorch.plugins import TorchSyncBatchNorm
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, choice, flag, optional_flag
 from stoke_lightning.core import batchnorm
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.strategies.base import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.guarded import GuardedStrategy
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
@@ -25,7 +26,8 @@ class DistributedStrategy(GuardedStrategy):
     Args:
         clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
         fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
-        find_unused_parameters: Allow backward passes that miss some parameters. By default on for manual optimization.
+        find_unused_parameters: Find out which parameters a backward pass has missed before any gradient is sent. That
+            is slower, and seldom needed. By default on for manual optimization.
         broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation.
         no_sync: Reduce gradients once in an accumulation window, not after each batch.
         allow_skipped_batches: When `training_step` returns None on some rank, all drop that batch. It costs one more
@@ -88,6 +90,9 @@ class DistributedStrategy(GuardedStrategy):
         if not dist.is_initialized() or self.world_size == 1:  # the parent of spawned ranks has no group
             return None
         return self.group_settings.host_group(purpose, self.on_one_machine)
+
+    def roll_call(self) -> RollCall | None:
+        return None if self.host_group("guards") is None else self.group_settings.roll_call(self.on_one_machine)
 
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""

@@ -19,8 +19,8 @@ from stoke_lightning._lightning.lockstep import Lockstep, skipped_batch_error
 from stoke_lightning._lightning.logs import Logs
 from stoke_lightning._lightning.metrics import guard_metrics
 from stoke_lightning._lightning.stops import Stops
-from stoke_lightning.core.roll_call import LAST_TURN, Favour, Request, RollCall
-from stoke_lightning.core.watch import Watch
+from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, Request, RollCall
+from stoke_lightning.distributed.watch import Watch
 from stoke_lightning.precision.base import ranks_of
 from stoke_lightning.strategies.base import StokeStrategy
 
@@ -49,9 +49,10 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
     def start_run(self, trainer: Trainer) -> None:
         super().start_run(trainer)
         self._failed_together = None
-        if (group := self.host_group("guards")) is None:
+        if (roll := self.roll_call()) is None:
             return
-        roll, until = RollCall(group), self.until_teardown
+        until = self.until_teardown
+        until.callback(roll.helpers.clear)
         run = roll.meet("the start of a run", secrets.randbits(62))[0]
         watch = start_watch(trainer, run, self.on_one_machine, self._all_failed, until)
         stops = Stops(trainer, roll, until)
@@ -68,9 +69,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
     def meet(self, call: str, *values: int, detail: str = "") -> list[int] | None:
         if self._lockstep is not None and self._lockstep.in_step:  # the batch's own roll call has to do
             return None
-        roll, trainer = self._roll, self._trainer
-        if roll is None and (group := self.host_group("guards")) is not None:
-            roll = RollCall(group)
+        roll, trainer = self._roll or self.roll_call(), self._trainer
         if roll is None:
             return None
         if trainer is not None and trainer.interrupted and not self._all_failed():

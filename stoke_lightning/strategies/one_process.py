@@ -7,7 +7,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from stoke_lightning._settings import checked
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
 
 

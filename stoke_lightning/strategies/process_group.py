@@ -18,6 +18,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import integer, passed_on, positive
+from stoke_lightning.distributed.roll_call import RollCall
 
 LOOPBACK = "127.0.0.1"
 _LAST_THREADS_SECONDS = 0.1
@@ -28,6 +29,7 @@ _RESERVED = {
 }
 # By default group, which outlives a Trainer.
 _HOST_GROUPS: WeakKeyDictionary[Any, dict[tuple[str, timedelta | None], dist.ProcessGroup]] = WeakKeyDictionary()
+_ROLL_CALLS: WeakKeyDictionary[Any, dict[timedelta | None, RollCall]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -88,6 +90,13 @@ class ProcessGroupSettings:
                 groups[purpose, self.timeout] = dist.new_group(backend="gloo", timeout=self.timeout)
         return groups[purpose, self.timeout]
 
+    def roll_call(self, one_machine: bool) -> RollCall:
+        """The one of this process, so that whoever enters it compares and helps with everything."""
+        group, rolls = self.host_group("guards", one_machine), _ROLL_CALLS.setdefault(dist.group.WORLD, {})
+        if self.timeout not in rolls:
+            rolls[self.timeout] = RollCall(group, (self.timeout or dist.default_pg_timeout).total_seconds())
+        return rolls[self.timeout]
+
     def _adopt(self, cluster: ClusterEnvironment) -> None:
         """Go on with the group that an earlier Trainer or the user started."""
         backend, size = str(dist.get_backend()), dist.get_world_size()
@@ -122,6 +131,7 @@ class ProcessGroupSettings:
 def _leave() -> None:
     """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending."""
     _lightning.destroy_process_group()
+    _ROLL_CALLS.clear()
     _HOST_GROUPS.clear()  # which joins their threads
     time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine still holds
 

@@ -1,15 +1,17 @@
 """When gradients travel, for the engines that are told so and do not decide it themselves."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stoke_lightning.core.engine import Engine, unused_parameters_error
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.engine import Engine
+from stoke_lightning.core.graphs import has_reentrant_checkpoint
 from stoke_lightning.core.shards import Shard
+from stoke_lightning.distributed.ranks import Ranks
 
 
 def sparse_gradient_error(name: str) -> RuntimeError:
@@ -27,6 +29,11 @@ class SendQueue:
         self._ranks = ranks
         self._waiting: deque[Tensor] | None = None
         self._ready: dict[Tensor, None] = {}
+        # A parameter gets a gradient from each reentrant checkpoint that uses it. How many there were in this pass, and
+        # the most in any.
+        self._arrivals: Counter[Tensor] = Counter()
+        self._expected: Counter[Tensor] = Counter()
+        self._counts_first = False
         self.cover(())
 
     def cover(self, params: Collection[Tensor]) -> None:
@@ -34,25 +41,30 @@ class SendQueue:
         self.order = [param for param in reversed(self.names) if param in params]
         self._order_known = False
 
+    def look_at(self, loss: Tensor) -> None:
+        """Before backward. A first pass that may give a parameter several gradients sends none until it is over."""
+        self._counts_first = not self._order_known and has_reentrant_checkpoint(loss)
+
     def during(
         self,
         run: Callable[[], None],
         params: Collection[Tensor],
         send: Callable[[Tensor], None],
         excused: Collection[Tensor] = (),
-    ) -> None:
-        """Run backward, and send each of `params` once. Only the `excused` may be left without a gradient."""
+    ) -> list[Tensor]:
+        """Run backward, and send each of `params` once. Returns those, less the `excused`, that had no gradient."""
         waiting = self._waiting = deque(param for param in self.order if param in params)
-        self._ready, self._send = {}, send
+        self._ready, self._arrivals, self._send = {}, Counter(), send
         try:
             run()
         finally:
             self._waiting = None
             del self._send
-        if unused := [self.names[p] for p in waiting if p.grad is None and p.requires_grad and p not in excused]:
-            raise unused_parameters_error(unused)
+        missed = [param for param in waiting if param.grad is None and param not in excused]
         for param in waiting:
+            self._expected[param] = max(self._expected[param], self._arrivals[param])
             send(param)
+        return missed
 
     def gradient_to_send(self, param: Tensor) -> Tensor:
         """Every rank must send one, so a parameter that has none here gets zeros."""
@@ -72,19 +84,24 @@ class SendQueue:
     def on_gradient(self, param: Tensor) -> None:
         if self._waiting is None:
             return
-        if param in self._ready:
+        if param in self._ready and param not in self._waiting:
             raise RuntimeError(
-                f"{self.names[param]!r} got a second gradient in one backward pass, after the first may have been "
-                "sent. Checkpoint activations with use_reentrant=False, or pass find_unused_parameters=True."
+                f"{self.names[param]!r} got more gradients in this backward pass than in the first, and was sent "
+                "too soon. Checkpoint activations with use_reentrant=False, or pass find_unused_parameters=True."
             )
         if param.grad is not None:
-            self._ready[param] = None
-        while self._waiting and self._waiting[0] in self._ready:
+            self._arrivals[param] += 1
+            if self._arrivals[param] >= self._expected[param]:
+                self._ready.pop(param, None)
+                self._ready[param] = None
+        while self._waiting and self._waiting[0] in self._ready and not self._counts_first:
             self._send(self._waiting.popleft())
 
 
 class WindowEngine(Engine):
     """Knows whether more batches of the accumulation window follow, and keeps DDP's rhythm for buffers."""
+
+    communicates = True
 
     def __init__(self, ranks: Ranks, *, broadcast_buffers: bool, no_sync: bool, find_unused: bool) -> None:
         super().__init__(ranks)
@@ -144,10 +161,13 @@ class HookedEngine(WindowEngine):
         """Wait for all that was sent, and leave the results on the parameters."""
         raise NotImplementedError
 
-    @contextmanager
-    def setting_aside(self, params: Sequence[Tensor]) -> Iterator[Collection[Tensor]]:
+    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[Collection[Tensor]]:
         """Around backward. Yields those whose earlier, reduced gradient was taken away, and is added at the end."""
-        yield ()
+        return nullcontext(())
+
+    def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
+        self._queue.look_at(loss)
+        return super().watch_loss(loss)
 
     def backward(self, run: Callable[[], None]) -> None:
         taking_part = [param for param in self._queue.order if param.requires_grad]
@@ -157,16 +177,19 @@ class HookedEngine(WindowEngine):
                 run()
             elif self.find_unused or self.holds_back:
                 run()
-                self.finish_reduction()
+                self._reduce_what_is_open()
             else:
-                self._queue.during(run, self._open, self._send, earlier)
+                missed = self._queue.during(run, self._open, self._send, earlier)
                 self._receive([param for param in self._queue.order if param in self._open])
-                if self.overlaps:
-                    self._queue.learn_order()
+                self.drop_unused_gradients(missed)
+                self._queue.learn_order()
 
     def finish_reduction(self) -> None:
-        if not self._open:
-            return
+        if self._open:
+            with self.setting_aside(()):
+                self._reduce_what_is_open()
+
+    def _reduce_what_is_open(self) -> None:
         params = [param for param in self._queue.order if param in self._open]
         used = self.ranks.any([param.grad is not None for param in params])
         params = [param for param, is_used in zip(params, used, strict=True) if is_used]

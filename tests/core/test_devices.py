@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 from stoke_lightning.core import norms
 from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, ShardView, gradients
+from stoke_lightning.distributed.ranks import Ranks
 
 HOME = torch.device("cuda:0")
 

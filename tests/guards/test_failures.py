@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from stoke_lightning.core.watch import Watch
+from stoke_lightning.distributed.watch import Watch
 from tests.support import scripts
 from tests.support.training import CUT_WEIGHTS, DISTRIBUTED
 

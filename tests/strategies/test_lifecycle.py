@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from stoke_lightning.core.ranks import TorchRanks
+from stoke_lightning.distributed.ranks import TorchRanks
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (

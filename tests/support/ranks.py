@@ -1,9 +1,11 @@
 """Real rank processes that stay alive between tests, since starting them takes longer than most cases."""
 
+import faulthandler
 import gc
 import logging
 import os
 import pickle
+import signal
 import socket
 import sys
 import time
@@ -15,7 +17,7 @@ import pytest
 
 from tests.support import warm
 
-TIMEOUT = 90
+TIMEOUT = float(os.environ.get("RANK_TIMEOUT", 90))
 
 
 def free_port():
@@ -40,6 +42,7 @@ class RankGroup:
                 waiting = [pipe for pipe in self.pipes if pipe not in results]
                 ready = wait(waiting, max(deadline - time.monotonic(), 0))
                 if not ready:
+                    self._print_stacks()
                     pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in waiting]} gave no answer in {TIMEOUT} s")
                 for pipe in ready:
                     succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
@@ -49,6 +52,11 @@ class RankGroup:
             self.close()  # the others may be in the middle of a collective
             raise
         return [results[pipe] for pipe in self.pipes]
+
+    def _print_stacks(self):
+        for process in self.processes:
+            os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.2)
 
     def _start(self):
         context, port = warm.CONTEXT, free_port()
@@ -75,6 +83,7 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    faulthandler.register(signal.SIGUSR1, 2)
     gc.disable()
     import lightning as L
     import torch
@@ -85,7 +94,7 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    strategy = StokeDDPStrategy(timeout=TIMEOUT)
+    strategy = StokeDDPStrategy(timeout=max(TIMEOUT, 90))
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
     warm.be_quick()
     gc.enable()

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch import LightningModule, Trainer
 
 from stoke_lightning._settings import checked, integer
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
-from stoke_lightning.strategies.base import require, steps_by_hand
+from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.deepspeed.config import (
     STAGE_3_SIZES,
     agree,
@@ -135,11 +134,6 @@ class StokeDeepSpeedStrategy(UnitStrategy):
             return f"the DeepSpeed config sets fp16's {list(scale)}. Pass precision='stoke_deepspeed', or remove them."
         return None
 
-    def refuses_callback(self, callback: Callback) -> str | None:
-        if self.stage and isinstance(callback, BaseFinetuning):
-            return "DeepSpeed cannot add parameters to its partitions. Use strategy='stoke_oss_sddp' or 'stoke_fsdp'."
-        return super().refuses_callback(callback)
-
     def setup(self, trainer: Trainer) -> None:
         if trainer.training:
             config = dict(self.config)
@@ -169,5 +163,5 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         if self.stage == 3:
             return stage3.Stage3Engine(ranks, self.unit_options(module), **settings)
         if self.stage:
-            return stages.PartitionedEngine(ranks, manual=steps_by_hand(module), **settings)
+            return stages.PartitionedEngine(ranks, **settings)
         return stages.ReplicatedEngine(ranks, **settings)

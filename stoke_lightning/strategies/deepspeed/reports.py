@@ -1,15 +1,12 @@
 """The parts of a DeepSpeed config that watch the user's module, at any stage."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import deepspeed
 from deepspeed.profiling.flops_profiler import FlopsProfiler
 
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.shards import Shard
-from stoke_lightning.core.whole import whole_shapes
 from stoke_lightning.strategies.deepspeed.library import starting
 
 _log = logging.getLogger("lightning.pytorch.stoke")
@@ -40,18 +37,11 @@ class Configured(Engine):
             with starting(self.ranks.device):
                 deepspeed.checkpointing.configure(None, **{names.get(key, key): value for key, value in given.items()})
 
-    def refuse_unfreezing(self, shards: Sequence[Shard]) -> None:
-        raise RuntimeError(
-            f"{[shard.name for shard in shards]} were unfrozen during the run, and ZeRO lays out only what is trained "
-            "at the start. Use strategy='stoke_oss_sddp' or 'stoke_fsdp', or unfreeze them and call `fit` again."
-        )
-
     def before_forward(self) -> None:
         if self._profile is not None and self._steps == self._profile.get("profile_step", 1):
             self._profiler = FlopsProfiler(self.module)
             self.until_release.callback(self._profiler.end_profile)
-            with whole_shapes(self):
-                self._profiler.start_profile()
+            self._profiler.start_profile()
         super().before_forward()
 
     def after_forward(self, backward_follows: bool) -> None:

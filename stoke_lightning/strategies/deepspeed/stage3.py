@@ -1,6 +1,5 @@
 """ZeRO stage 3 partitions, gathers, prefetches and reduces each holder. The units say when."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +10,10 @@ from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from torch import Tensor, nn
 
 from stoke_lightning._lightning import overriding
-from stoke_lightning.core.shards import Shard, even_spans, put_grad
+from stoke_lightning.core.shards import put_grad
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.layout import Flat, even_spans
+from stoke_lightning.strategies.deepspeed.late_shards import averaged_shard
 from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine, starting
 from stoke_lightning.strategies.deepspeed.reports import Configured
 from stoke_lightning.strategies.units.engine import UnitEngine
@@ -46,11 +48,11 @@ def _finish_reduction(zero: Any) -> None:
 class Stage3Holder:
     engine: Any
 
-    def __init__(self, weights: list[Tensor], trains: bool, rank: int, size: int) -> None:
+    def __init__(self, weights: list[Tensor], trains: bool, ranks: Ranks) -> None:
+        self._trains, self._ranks, size = trains, ranks, ranks.size
         self.module = nn.ParameterList(nn.Parameter(weight, trains) for weight in weights)
         self.params: list[Any] = list(self.module)
-        self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
-        self.own = [spans[rank] for spans in self.spans]
+        self.layouts = [Flat(even_spans(0, w.numel(), -(-w.numel() // size), size), ranks.rank) for w in weights]
         # DeepSpeed gathers into new memory each time, so what autograd saved of a weight would never be freed.
         self._whole = [torch.empty_like(weight) for weight in weights]
         self._gathered = True
@@ -59,7 +61,7 @@ class Stage3Holder:
         self._earlier: list[Tensor | None] = []
 
     def pieces(self) -> list[Tensor]:
-        return [p.ds_tensor.data[: own.stop - own.start] for p, own in zip(self.params, self.own, strict=True)]
+        return [p.ds_tensor.data[: own.stop - own.start] for p, own in zip(self.params, self.layouts, strict=True)]
 
     def _gather(self, fetch: Any, release: Any) -> None:
         if not self._gathered:
@@ -94,6 +96,9 @@ class Stage3Holder:
         self.free()
         if all(grad is None for grad in grads):
             return
+        if not self._trains:  # DeepSpeed has no room for the gradients of what was frozen at the start
+            self._reduce_unfrozen(grads)
+            return
         zero = self.engine.optimizer
         if self._sent:  # a second time in one pass, and DeepSpeed has room for one result
             _finish_reduction(zero)
@@ -104,12 +109,19 @@ class Stage3Holder:
                 put_grad(param, grad.contiguous())
                 zero.reduce_ready_partitions_and_remove_grads(param)
 
+    def _reduce_unfrozen(self, grads: list[Tensor | None]) -> None:
+        self._earlier = self._earlier or [None] * len(grads)
+        for index, (layout, earlier) in enumerate(zip(self.layouts, self._earlier, strict=True)):
+            if (grad := grads.pop(0)) is not None:
+                own = averaged_shard(grad, layout, self._ranks)
+                self._earlier[index] = own if earlier is None else earlier + own
+
     def collect(self) -> list[Tensor | None]:
         pieces: list[Tensor | None] = [None] * len(self.params)
         for index, is_sent in enumerate(self._sent):
             if is_sent:
                 buffer = self.engine.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-                pieces[index] = buffer[self.params[index].ds_id][: self.own[index].stop - self.own[index].start]
+                pieces[index] = buffer[self.params[index].ds_id][: self.layouts[index].stop - self.layouts[index].start]
         for index, earlier in enumerate(self._earlier):
             if earlier is not None:
                 pieces[index] = earlier if (later := pieces[index]) is None else earlier + later
@@ -141,7 +153,7 @@ class Stage3Engine(Configured, UnitEngine):
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
         dtype = weights[0].dtype
-        holder = Stage3Holder(weights, trains, self.ranks.rank, self.ranks.size)
+        holder = Stage3Holder(weights, trains, self.ranks)
         with starting(self.ranks.device):  # now, so that only one unit is whole at a time
             config = engine_config(self.config, dtype, 1)
             deepspeed.zero.Init(module=holder.module, config_dict_or_path=config, dtype=dtype)
@@ -183,8 +195,10 @@ class Stage3Engine(Configured, UnitEngine):
         # DeepSpeed made its masters from the rounded weights.
         return zero.fp32_partitioned_groups_flat[group].data[start : start + exact.numel()].copy_(exact)
 
-    def on_unfreeze(self, shards: Sequence[Shard]) -> None:
-        self.refuse_unfreezing(shards)
+    def forget_gathered(self, holder: Any) -> None:
+        with _without_waits():
+            _offload_of(holder.engine).partition_all_parameters()
+        holder.free()
 
     def begin_forward(self) -> None:
         for engine in self.engines.values():

@@ -1,7 +1,7 @@
 """ZeRO stages 0 to 2: every rank has all weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,11 +9,13 @@ from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor, nn
 
 from stoke_lightning.core.casting import refuse_overlapping_parameters
-from stoke_lightning.core.shards import Shard, ShardView, even_spans, put_grad
+from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.sharding.layout import Flat, even_spans
+from stoke_lightning.strategies.deepspeed.late_shards import LateShards
 from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine
 from stoke_lightning.strategies.deepspeed.reports import Configured
-from stoke_lightning.strategies.pieces import GradientPieces, Places
 from stoke_lightning.strategies.reduction import HookedEngine
+from stoke_lightning.strategies.shard_memory import Places, ReducedGradients
 
 
 class _WholeWeights(Configured, HookedEngine):
@@ -57,16 +59,13 @@ class ReplicatedEngine(_WholeWeights):
 class PartitionedEngine(_WholeWeights):
     """Stages 1 and 2 put the trained weights into one flat buffer, and give each rank an equal part of it."""
 
-    def __init__(self, *args: Any, manual: bool, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         zero = self.config["zero_optimization"]
         self.overlaps = zero["stage"] == 2 or zero.get("overlap_comm", False)
         self._offloads = "offload_optimizer" in zero
-        self._gradients = GradientPieces(borrowed=self._offloads, kept_by_user=manual)
-        # Where this rank's piece of each parameter lies in its part of the buffer.
+        # Where this rank's shard of each parameter lies in its part of the buffer.
         self._slices: dict[Tensor, slice] = {}
-        # Parameters whose `.grad` is a reduced piece, and not this rank's whole gradient.
-        self._reduced: set[Tensor] = set()
 
     def takes(self, param: Tensor) -> bool:
         return param.requires_grad and param.numel() > 0
@@ -74,7 +73,6 @@ class PartitionedEngine(_WholeWeights):
     def wrap_engine(self) -> None:
         refuse_overlapping_parameters(self.module, "sharding")
         super().wrap_engine()
-        self._places = Places(param for param in self.module.parameters() if self.takes(param))
 
     @torch.no_grad()
     def build_view(self) -> ShardView:
@@ -86,20 +84,22 @@ class PartitionedEngine(_WholeWeights):
             for param, first in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
                 shard = shards[param]
                 assert shard.master is not None
-                shard.spans = tuple(even_spans(first, param.numel(), part.numel(), self.ranks.size))
+                shard.layout = Flat(even_spans(first, param.numel(), part.numel(), self.ranks.size), rank)
                 own = shard.spans[rank]
                 start = max(first + own.start - rank * part.numel(), 0)
                 where = self._slices[param] = slice(start, start + own.stop - own.start)
                 # DeepSpeed made its masters from the rounded weights.
                 exact = shard.master.reshape(-1)[own.start : own.stop]
-                shard.offset, shard.weight = own.start, nn.Parameter(part.data[where])
+                shard.weight = nn.Parameter(part.data[where])
                 shard.master = nn.Parameter(precise.data[where].copy_(exact)) if has_masters else shard.weight
             if not has_masters:
                 drop(precise)
-        return ShardView(shards.values(), self.ranks, self.casting, whole_gradients=False, pieces=True)
-
-    def on_unfreeze(self, shards: Sequence[Shard]) -> None:
-        self.refuse_unfreezing(shards)
+        view = ShardView(shards.values(), self.ledger, self.casting, whole_gradients=False)
+        self._gradients = ReducedGradients(view, borrowed=self._offloads)
+        self._late = LateShards(view, self._gradients)
+        self._late.lay_out(shard for shard in view if shard.param not in self._slices)
+        self._places = Places(shard.param for shard in view if shard.spans)
+        return view
 
     def release(self) -> None:
         self._places.put_back()
@@ -114,23 +114,16 @@ class PartitionedEngine(_WholeWeights):
         self._places.put_back()
         super().backward(run)
 
-    @contextmanager
-    def setting_aside(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-        self._gradients.before_backward()
-        earlier = {param: param.grad for param in self._reduced if param.grad is not None}
-        for param in earlier:
-            param.grad = None
-        self._reduced = set()
-        yield list(earlier)
-        for param, grad in earlier.items():
-            put_grad(param, grad if param.grad is None else grad.add_(param.grad))
-        self._reduced.update(earlier)
+    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[list[Tensor]]:
+        return self._gradients.setting_aside()
 
     def send(self, param: Tensor) -> None:
         if param in self._slices:
             zero = self.engines[param.dtype].optimizer
             zero.setup_buckets()
             zero.reduce_ready_partitions_and_remove_grads(param, 0)
+        else:
+            self._late.reduce(self.view[param])
 
     def receive(self, params: Sequence[Tensor]) -> None:
         for dtype, engine in self.engines.items():
@@ -148,11 +141,13 @@ class PartitionedEngine(_WholeWeights):
             for param in sent:
                 piece = pieces[param].reshape(-1) if param in pieces else param.new_empty(0)
                 # One that ends in another rank's part is a view of its whole gradient.
-                self._gradients.add(param, piece if self._offloads or piece.numel() == param.numel() else piece.clone())
-            self._reduced.update(sent)
+                is_own = self._offloads or piece.numel() == param.numel()
+                param.grad = None
+                self._gradients.add(self.view[param], piece if is_own else piece.clone())
 
     def publish(self, shards: Sequence[Shard]) -> None:
         super().publish(shards)
+        self._late.publish(shards)
         for zero in (engine.optimizer for engine in self.engines.values()):
             all_gather_dp_groups(
                 groups_flat=zero.bit16_groups_flat,

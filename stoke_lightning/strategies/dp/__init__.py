@@ -11,7 +11,7 @@ from stoke_lightning import _lightning
 from stoke_lightning._lightning.parts import PartReports
 from stoke_lightning._settings import checked, flag
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.dp.batches import part_sizes
 from stoke_lightning.strategies.dp.engine import DataParallelEngine
 from stoke_lightning.strategies.one_process import OneProcessStrategy

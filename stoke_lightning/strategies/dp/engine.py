@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.weighting import KEY, checked_weight, muted_unless, weighted_mean
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.dp.batches import join, split
 from stoke_lightning.strategies.dp.replica import Replica
 

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning._settings import checked, flag, number
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.oss import INSTALL_FAIRSCALE
 from stoke_lightning.strategies.units.fsdp_strategy import FullyShardedStrategy

@@ -15,8 +15,9 @@ from fairscale.nn.data_parallel import FullyShardedDataParallel, TrainingState
 from fairscale.nn.data_parallel import fully_sharded_data_parallel as upstream
 from torch import Tensor, nn
 
-from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.shards import even_spans, put_grad
+from stoke_lightning.core.shards import put_grad
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.strategies.fairscale_fsdp.devices import library_on
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
@@ -37,14 +38,13 @@ class FairScaleHolder:
         self.module = fsdp = FullyShardedDataParallel(nn.ParameterList(w.float().clone() for w in weights), **arguments)
         fsdp.compute_dtype = weights[0].dtype
         fsdp.training_state = TrainingState.BACKWARD_POST  # what its reduction asserts
-        self.spans, self.own, self._slices = [], [], []
+        self.layouts, self._slices = [], []
         wholes = [torch.cat(weights)] if flatten else weights
         for param, whole, its_sizes in zip(fsdp.params, wholes, self._sizes, strict=True):
             param.data = fsdp._get_shard(whole)[0].to("cpu" if fsdp.move_params_to_cpu else whole.device)
             fsdp._init_param_attributes(param)
             for first, size in zip(accumulate(its_sizes, initial=0), its_sizes, strict=False):
-                self.spans.append(even_spans(first, size, param.numel(), fsdp.world_size))
-                self.own.append(own := self.spans[-1][fsdp.rank])
+                self.layouts.append(own := Flat(even_spans(first, size, param.numel(), fsdp.world_size), fsdp.rank))
                 start = max(first + own.start - fsdp.rank * param.numel(), 0)
                 self._slices.append((param, slice(start, start + own.stop - own.start)))
 
@@ -146,6 +146,10 @@ class FairScaleFSDPEngine(UnitEngine):
         modules = nn.ModuleList(holder.module for holder in self._held)
         self.top = FullyShardedDataParallel(modules, **{**self._arguments, "flatten_parameters": False})
         self.top._lazy_init()
+
+    def forget_gathered(self, holder: Any) -> None:
+        holder.free()
+        self.top._wait_for_previous_optim_step()
 
     def begin_forward(self) -> None:
         self.top._wait_for_previous_optim_step()

@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning._settings import checked, integer
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.process_group import on_loopback
 from stoke_lightning.strategies.units.fsdp_strategy import FullyShardedStrategy
 

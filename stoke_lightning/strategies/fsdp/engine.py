@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.shards import even_spans, put_grad
+from stoke_lightning.core.shards import put_grad
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.strategies.fsdp.on_cpu import HostMemory
 from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
@@ -43,9 +44,8 @@ class FSDPHolder:
         # It is not needed in backward, so it stays out of the order from which FSDP prefetches there.
         self._root = root
         size = mesh.size(mesh.ndim - 1)
-        self.spans = [even_spans(0, weight.numel(), -(-weight.numel() // size), size) for weight in weights]
-        self.own = [spans[dist.get_rank() % size] for spans in self.spans]
-        self.nbytes = sum(size * spans[0].stop * w.itemsize for w, spans in zip(weights, self.spans, strict=True))
+        self.layouts = [Flat(even_spans(0, w.numel(), -(-w.numel() // size), size), dist.get_rank()) for w in weights]
+        self.nbytes = sum(size * -(-weight.numel() // size) * weight.itemsize for weight in weights)
         self.module = cast(Any, fully_shard(_Weights(weights), mesh=mesh, **arguments))
         self._state: Any = self.module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
@@ -81,6 +81,8 @@ class FSDPHolder:
         self._group.pre_backward(True)
 
     def after_backward(self, grads: list[Tensor | None]) -> None:
+        if any(grad is not None for grad in grads) and not all("_unsharded_param" in vars(p) for p in self.params):
+            self.module.unshard()  # the unit has never been called, and that is where FSDP looks for gradients
         for param in reversed(self.params):
             if (grad := grads.pop()) is not None:
                 param.unsharded_param.grad_dtype = None  # it may be neither the gathered type nor the reduction's
@@ -148,6 +150,12 @@ class FSDPEngine(UnitEngine):
                 vars(param).clear()
         self.top = self._state = None
         self._memory.release()
+
+    def forget_gathered(self, holder: Any) -> None:
+        holder.module.reshard()
+        if self.ranks.device.type != "cpu":
+            for stream in (self._state._comm_ctx.all_gather_copy_in_stream, self._state._comm_ctx.all_gather_stream):
+                stream.wait_stream(torch.accelerator.current_stream())
 
     def begin_forward(self) -> None:
         self._state._pre_forward(self.top, _NO_INPUTS, {})

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from stoke_lightning._settings import checked, choice, flag, positive
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.distributed import DistributedStrategy

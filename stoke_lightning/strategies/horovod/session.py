@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.horovod.environment import BUILD_HOROVOD, HorovodrunEnvironment
 from stoke_lightning.strategies.process_group import LOOPBACK, environment
 

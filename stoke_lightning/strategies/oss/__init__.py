@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning._settings import checked, flag, integer
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.ddp import StokeDDPStrategy

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from stoke_lightning.core.casting import refuse_overlapping_parameters
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.shards import Shard, ShardView, Span
+from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.strategies.ddp import DDPEngine
 from stoke_lightning.strategies.oss.owners import Owners
 from stoke_lightning.strategies.oss.sharded_ddp import OrderedSDDP
 from stoke_lightning.strategies.reduction import WindowEngine
+from stoke_lightning.strategies.shard_memory import ReducedGradients
 
 
 class _OwnedParameters(Engine):
@@ -41,13 +43,13 @@ class _OwnedParameters(Engine):
         shards = self.whole_shards()
         for shard in shards:
             owner = self.owners[shard.weight.dtype].owner(shard.param)
-            shard.spans = (Span(owner, 0, shard.shape.numel()),)
+            shard.layout = Owned(shard.shape.numel(), owner, self.ranks.rank)
             if owner != self.ranks.rank:
                 shard.master = None
             elif self._rounds(shard.weight.dtype):
                 # FairScale would round the owner's copy too, and lose every update below fp16's resolution.
                 shard.master, shard.rounding = nn.Parameter(shard.weight.detach().clone()), torch.float16
-        return ShardView(shards, self.ranks, self.casting, whole_gradients=self.whole_gradients)
+        return ShardView(shards, self.ledger, self.casting, whole_gradients=self.whole_gradients)
 
     def on_unfreeze(self, shards: Sequence[Shard]) -> None:
         for owners in self.owners.values():
@@ -119,9 +121,32 @@ class SDDPEngine(_OwnedParameters, WindowEngine):
         super().on_unfreeze(shards)
         self.model.refresh_trainable()
 
+    def build_view(self) -> ShardView:
+        view = super().build_view()
+        self._gradients = ReducedGradients(view, borrowed=False)
+        return view
+
+    def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
+        self.model.queue.look_at(loss)
+        return super().watch_loss(loss)
+
     def backward(self, run: Callable[[], None]) -> None:
-        with self.model.no_sync() if self.holds_back else nullcontext():
-            self.model.run_backward(run)
+        with self._gradients.setting_aside() as earlier:
+            # A `.grad` cannot be both a reduced one and this rank's own.
+            holds_back = self.holds_back and not earlier
+            with self.model.no_sync() if holds_back else nullcontext():
+                missed = self.model.run_backward(run, earlier)
+            self._collect()
+            if not holds_back and not self.find_unused:
+                self.drop_unused_gradients(missed)
 
     def finish_reduction(self) -> None:
-        self.model.finish_reduction()
+        if self.model.has_unreduced:
+            with self._gradients.setting_aside():
+                self.model.finish_reduction()
+                self._collect()
+
+    def _collect(self) -> None:
+        for param in self.model.take_reduced():
+            local, param.grad = param.grad, None
+            self._gradients.add(self.view[param], param.new_empty(0) if local is None else local)

@@ -1,13 +1,14 @@
 """FairScale's ShardedDataParallel, with the ways in which it silently gives wrong gradients closed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
 from torch import Tensor, nn
 
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.core.shards import put_back_grad
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.oss.owners import Owners, as_trainable
 from stoke_lightning.strategies.reduction import SendQueue
 
@@ -27,12 +28,12 @@ class OrderedSDDP(ShardedDataParallel):
         super().__init__(module, owners, sync_models_at_startup=False, auto_refresh_trainable=False, **kwargs)
         self._ranks = ranks
         self._find_unused = find_unused
-        self._queue = SendQueue(module, ranks)
+        self.queue = SendQueue(module, ranks)
         self._senders: dict[Tensor, Callable[[], None]] = {}
         self._slots: dict[Tensor, Tensor] = {}
-        # Parameters whose gradient has a part that was not reduced yet, and those that are with their owner.
+        # Parameters whose gradient has a part that was not reduced yet, and those that have just reached their owner.
         self._open: set[Tensor] = set()
-        self._reduced: set[Tensor] = set()
+        self._reduced: list[Tensor] = []
         self._unwaited_bytes = 0
         self._most_unwaited_bytes = min(sum(param.nbytes for param in module.parameters()) // 8, 2**28)
         self.refresh_trainable()
@@ -44,19 +45,23 @@ class OrderedSDDP(ShardedDataParallel):
 
     def refresh_trainable(self) -> None:
         grads = {param: param.grad for param in self._all_params}
+        for param in grads:
+            param.grad = None
         self._grad_to_be_reduced.clear()
         with as_trainable(self._senders):
             super().refresh_trainable()
         # FairScale makes gradients views of its buckets for good. `zero_grad` would cut that link, and a weight that is
         # never used would get a gradient, and so decay. They are copied in and out instead.
         self._slots = {p: p.grad for bucket in self._bucket_list for p in bucket._params}
-        for param, slot in self._slots.items():
-            param.grad = None if grads[param] is None else torch.empty_like(param).copy_(slot)
-        self._queue.cover(self._senders)
+        for param, grad in grads.items():
+            param.grad = None
+            if grad is not None:
+                put_back_grad(param, grad)
+        self.queue.cover(self._senders)
 
     def _get_reduce_fn(self, index: int, param: Tensor, dst_rank: int) -> Callable[..., None]:
         self._senders[param] = super()._get_reduce_fn(index, param, dst_rank)
-        return lambda *_: self._queue.on_gradient(param)
+        return lambda *_: self.queue.on_gradient(param)
 
     def remove_hooks(self) -> None:
         while self._grad_hooks:
@@ -65,23 +70,28 @@ class OrderedSDDP(ShardedDataParallel):
         for held in (self._grad_accs, self._manual_reduce, self._senders):
             held.clear()
 
-    def run_backward(self, run: Callable[[], None]) -> None:
-        taking_part = {param for param in self._queue.order if param.requires_grad}
-        # The next reduction divides by the world size, and only the owner holds what was reduced before.
-        if earlier := [param.grad for param in self._reduced & taking_part if param.grad is not None]:
-            torch._foreach_mul_(earlier, self._ranks.size)
-        self._reduced -= taking_part
-        self._open |= taking_part
-        if self._should_accumulate_grads:
+    def run_backward(self, run: Callable[[], None], excused: Collection[Tensor]) -> list[Tensor]:
+        """Returns the parameters, less the `excused`, for which this rank has sent zeros."""
+        self._open.update(param for param in self.queue.order if param.requires_grad)
+        if self._should_accumulate_grads or self._find_unused:
             run()
-        elif self._find_unused:
-            run()
-            self.finish_reduction()
-        else:
-            self._begin()
-            self._queue.during(run, self._open, self._send)
-            self._end()
-            self._queue.learn_order()
+            if not self._should_accumulate_grads:
+                self.finish_reduction()
+            return []
+        self._begin()
+        missed = self.queue.during(run, self._open, self._send, excused)
+        self._end()
+        self.queue.learn_order()
+        return missed
+
+    @property
+    def has_unreduced(self) -> bool:
+        return bool(self._open)
+
+    def take_reduced(self) -> list[Tensor]:
+        """The parameters whose `.grad` has been reduced since the last call. Only the owner has it."""
+        reduced, self._reduced = self._reduced, []
+        return reduced
 
     def finish_reduction(self) -> None:
         """Reduce whatever some rank has a gradient for, with no overlap."""
@@ -100,11 +110,11 @@ class OrderedSDDP(ShardedDataParallel):
     def _begin(self) -> list[Tensor]:
         self._clear_counters()
         self._bucket_flush_callback_set = True  # `_end` flushes, also outside a backward pass
-        return [param for param in self._queue.order if param in self._open]
+        return [param for param in self.queue.order if param in self._open]
 
     @torch.no_grad()
     def _send(self, param: Tensor) -> None:
-        grad = self._queue.gradient_to_send(param)
+        grad = self.queue.gradient_to_send(param)
         if param in self._slots:
             param.grad = self._slots[param].copy_(grad)
         self._senders[param]()
@@ -121,5 +131,5 @@ class OrderedSDDP(ShardedDataParallel):
         for param in self._open.intersection(self._slots):
             owned = self._trainable_param_to_rank[param] == self._ranks.rank
             param.grad = torch.empty_like(param).copy_(self._slots[param]) if owned else None
-        self._reduced |= self._open
+        self._reduced += [param for param in self.queue.order if param in self._open]
         self._open = set()

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, choice, integer, text
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.one_process import OneProcessStrategy
 from stoke_lightning.strategies.oss import INSTALL_FAIRSCALE

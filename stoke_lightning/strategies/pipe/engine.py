@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.pipe.layout import Layout
 from stoke_lightning.strategies.pipe.stage import Stage, ThreadState, tensors_of
 

@@ -17,13 +17,12 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.core.casting import HALF_TYPES
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard
-from stoke_lightning.strategies.units.guards import changed_while_gathered_error
-from stoke_lightning.strategies.units.shard_server import ShardServer
+from stoke_lightning.distributed.ranks import Ranks
 
 # Thinner weights save little, and tables of biases go to `flex_attention`, which takes no tensor subclass.
 _LEAST_THICKNESS = 64
+_OF_THE_PARAMETER = ("data", "grad", "requires_grad")
 
 
 @dataclass
@@ -48,7 +47,6 @@ class Use:
     """What the run has done with one matrix."""
 
     shard: Shard
-    server: ShardServer
     role: Role
     cast: bool = False
     read_in_fp32: bool = False
@@ -79,13 +77,12 @@ class Use:
             return self.others[dtype]
         other = self.others[dtype]
         other.untyped_storage().resize_(other.nbytes)
-        return other.copy_(self.gathered if self.gathered.dtype == torch.float32 else self._fetch(self.gathered))
+        return other.copy_(self.gathered if self.gathered.dtype == torch.float32 else self._fetch())
 
-    def _fetch(self, rounded: Tensor) -> Tensor:
-        exact = self.server.fetch(self.shard.param).to(rounded.device)
-        if not torch.equal(exact.to(rounded.dtype).view(torch.int16), rounded.view(torch.int16)):
-            raise changed_while_gathered_error(self.shard.name)  # on a rank that had gone ahead
-        return exact
+    def _fetch(self) -> Tensor:
+        value = self.shard.param.value  # type: ignore[attr-defined]
+        exact: Tensor = value.ledger.alone(value.content)
+        return exact.view(self.shard.shape)
 
     def free(self) -> None:
         """Autograd has saved autocast's copy itself, and in place of fp32 values the weight that gave them."""
@@ -113,6 +110,8 @@ class AutocastWeight(Tensor):
 
     gathered: Tensor
     role: Role
+    # Set while it is the attribute of a module.
+    param: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -149,26 +148,40 @@ class AutocastWeight(Tensor):
             first.gathered = op(first.gathered.detach(), *args[1:], **kwargs)
             return return_and_correct_aliasing(op, args, kwargs, first)
         if op is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and kwargs["dtype"] in HALF_TYPES:
-            return first._as(kwargs["dtype"], op)
+            return first.in_type(kwargs["dtype"], op)
         for index, formal in enumerate(op._schema.arguments):
             if formal.is_write:
-                tree_map_only(cls, cls._note_write, args[index] if index < len(args) else kwargs.get(formal.name))
-        args, kwargs = tree_map_only(cls, lambda weight: weight._as(torch.float32, op), (args, kwargs))
+                tree_map_only(cls, cls.note_write, args[index] if index < len(args) else kwargs.get(formal.name))
+        args, kwargs = tree_map_only(cls, lambda weight: weight.in_type(torch.float32, op), (args, kwargs))
         return op(*args, **kwargs)
 
-    def _note_write(self) -> None:
+    def note_write(self) -> None:
         if use := _use_of(self.gathered):
             use.written = True
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OF_THE_PARAMETER and "param" in vars(self):
+            setattr(self.param, name, value)
+            return
         if name == "data":
-            if value.dtype != torch.float32 and (use := _use_of(self.gathered)):
-                raise changed_while_gathered_error(use.shard.name)
             value = value if isinstance(value, AutocastWeight) else AutocastWeight(value.detach(), Role())
             self.gathered = value.gathered
         super().__setattr__(name, value)
 
-    def _as(self, dtype: torch.dtype, op: Any = None) -> Tensor:
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """A write to it must leave a trace."""
+        return self.param.data if "param" in vars(self) and not torch.compiler.is_compiling() else self.detach()
+
+    data = data.setter(torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        return self.param.grad if "param" in vars(self) else torch._C.TensorBase.grad.__get__(self)  # type: ignore
+
+    grad = grad.setter(torch._C.TensorBase.grad.__set__)  # type: ignore[attr-defined]
+
+    def in_type(self, dtype: torch.dtype, op: Any = None) -> Tensor:
         if use := _use_of(self.gathered):
             return use.values(self.gathered, dtype)
         self.role.cast |= dtype != torch.float32
@@ -179,8 +192,8 @@ class AutocastWeight(Tensor):
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """`torch.compile` calls it on its stand-in, on seeing that the weight shares its memory with `gathered`."""
-        if use := _use_of(self.gathered):
-            raise changed_while_gathered_error(use.shard.name)
+        if _use_of(self.gathered):
+            self.data = args[0]
         return self
 
 
@@ -196,7 +209,9 @@ def _own_cast(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_values(method: Callable[..., Any]) -> Callable[..., Any]:
     """For the methods that reach past the dispatcher."""
-    return torch.compiler.disable(lambda weight, *args, **kwargs: method(weight._as(torch.float32), *args, **kwargs))
+    return torch.compiler.disable(
+        lambda weight, *args, **kwargs: method(weight.in_type(torch.float32), *args, **kwargs)
+    )
 
 
 for _name in ("to", "half", "bfloat16", "type", "type_as"):
@@ -216,8 +231,7 @@ def as_gathered(weight: Tensor) -> Tensor:
 class Autocast:
     """For all blocks of one module."""
 
-    def __init__(self, server: ShardServer) -> None:
-        self._server = server
+    def __init__(self) -> None:
         self._uses: dict[Tensor, Use] = {}
         self._roles: dict[tuple[type, str], Role] = {}
         self._types: set[torch.dtype] = set()
@@ -227,7 +241,7 @@ class Autocast:
         thickness = shard.shape.numel() // max((*shard.shape, 1))
         is_matrix = thickness >= _LEAST_THICKNESS and shard.param.dtype == torch.float32
         if is_matrix and not any(isinstance(owner, nn.RNNBase) for owner in owners):
-            self._uses[shard.param] = Use(shard, self._server, self._roles.setdefault(role, Role()))
+            self._uses[shard.param] = Use(shard, self._roles.setdefault(role, Role()))
 
     def show(self, param: Tensor, gathered: Tensor) -> Tensor:
         """A gathered weight as its block sees it."""

@@ -6,22 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from stoke_lightning.core.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.core.meta import replace_tensors
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.core.staging import Staging, page_out, return_freed_memory
-from stoke_lightning.strategies.pieces import Places
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.sharding.tensor import shard_parameter
 from stoke_lightning.strategies.reduction import WindowEngine
-from stoke_lightning.strategies.units import guards
-from stoke_lightning.strategies.units.audit import Audit
 from stoke_lightning.strategies.units.autocast import Autocast
 from stoke_lightning.strategies.units.calls import Calls
 from stoke_lightning.strategies.units.choice import assign_parameters
-from stoke_lightning.strategies.units.shard_server import ShardServer
+from stoke_lightning.strategies.units.lending import Lender
+from stoke_lightning.strategies.units.placement import PlacedCopy
+from stoke_lightning.strategies.units.schedule import Schedule
 from stoke_lightning.strategies.units.unit import Holder, Pass, Unit
 
 
@@ -32,9 +31,6 @@ class UnitOptions:
     fits_on_device: bool
     fits_on_host: bool
     staging: Staging
-    # A gloo group of all ranks, unless there is only one.
-    host_group: dist.ProcessGroup | None
-    manual: bool
     compute_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
 
@@ -49,7 +45,6 @@ class CuttingEngine(WindowEngine):
         self.options = options
         # The root comes first.
         self.units: list[Unit] = []
-        self._pass = Pass()
 
     def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
         """Shard flat, whole weights of one type, which are on the device and the same on all ranks."""
@@ -57,6 +52,13 @@ class CuttingEngine(WindowEngine):
 
     def start(self) -> None:
         """Called once all holders are made."""
+
+    def forget_gathered(self, holder: Holder) -> None:
+        """Within a step, the user has written to these shards, on the compute stream. It must gather them anew."""
+
+    def _join_call(self, name: str) -> None:
+        """Take part in the gather of a unit that only other ranks call."""
+        raise NotImplementedError
 
     def master_for(self, holder: Holder, index: int, exact: Tensor) -> Tensor | None:
         """The master of a piece, if it is not the piece itself. `exact` is the piece before the cast."""
@@ -83,9 +85,9 @@ class CuttingEngine(WindowEngine):
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
-        self._server = ShardServer(self._shards, self.ranks, options.host_group)
-        self.until_release.callback(self._server.close)
-        self._autocast = Autocast(self._server)
+        self._schedule = Schedule(self.turns, self._join_call)
+        self._pass = Pass(self._schedule, self.forget_gathered)
+        self._autocast = Autocast()
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}
         for block, slots in assigned.items():
@@ -95,26 +97,30 @@ class CuttingEngine(WindowEngine):
             self._cut(unit, exact)
             return_freed_memory()
         self.start()
-        for holder, params in self._holders():
-            for index, (param, piece) in enumerate(zip(params, holder.pieces(), strict=True)):
+        for unit in self.units:
+            for holder, params in unit.holders:
+                for index, (param, piece) in enumerate(zip(params, holder.pieces(), strict=True)):
+                    shard = self._shards[param]
+                    shard.layout = holder.layouts[index]
+                    shard.master = shard.weight = nn.Parameter(piece if piece.numel() else piece.new_empty(0))
+                    if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
+                        shard.master = nn.Parameter(master)
+        for unit in self.units:  # last, since a failure before leaves the module as it was
+            for param in unit.slots:
                 shard = self._shards[param]
-                self.cast.originals[param] = param.data  # `wrap` puts them back after a failure
-                param.grad, param.data = None, piece if piece.numel() else piece.new_empty(0)
-                shard.spans, shard.offset = tuple(holder.spans[index]), holder.own[index].start
-                if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
-                    shard.master = nn.Parameter(master)
+                value = self.ledger.hold(shard.layout, shard.weight.data)
+                value.is_weight, value.copy = True, PlacedCopy(unit, param)
+                shard_parameter(shard.param, value)
         # Not the root's weights, which any code in a step may read and keep.
         for block in (block for block in assigned if block is not module):
             for name, param in block.named_parameters():
                 if slots_of_param := assigned[block].get(param):
                     owners = (owner for owner, _ in slots_of_param)
                     self._autocast.watch(self._shards[param], owners, role=(type(block), name))
-        self._places = Places(cut)
-        self._audit = Audit(self.ranks, self._shards)
-        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._shards, self._audit)
+        self._lender = Lender(self.units, self.ledger, keeps_fetched=options.fits_on_host)
+        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._schedule, self._lender)
         self.until_release.callback(self._calls.remove)
         self._calls.install()
-        guards.guard_gradients(map(self._shards.__getitem__, cut), self.until_release)
 
     def _cut(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
@@ -127,29 +133,26 @@ class CuttingEngine(WindowEngine):
             self.ranks.broadcast(weights)
             holder = self.hold([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
             unit.holders.append((holder, params))
-            for param, weight, span in zip(params, weights, holder.own, strict=True):
+            for param, weight, layout in zip(params, weights, holder.layouts, strict=True):
                 if weight.dtype != dtype and self.casting.masters:
-                    exact[param] = weight[span.start : span.stop].to("cpu", copy=True)
+                    exact[param] = layout.take(weight).to("cpu", copy=True)
 
     def _holders(self) -> Iterator[tuple[Holder, list[Tensor]]]:
         return (pair for unit in self.units for pair in unit.holders)
 
     def build_view(self) -> ShardView:
-        return ShardView(self._shards.values(), self.ranks, self.casting, whole_gradients=False, pieces=True)
-
-    def unwrap(self, *, together: bool = True) -> None:
-        if self.wrapped and together:
-            self.ranks.any([False])  # a rank may still be fetching weights in its last hook
-        super().unwrap(together=together)
+        return ShardView(self._shards.values(), self.ledger, self.casting, whole_gradients=False)
 
     def release(self) -> None:
         for unit in self.units:
             unit.unplace()
-            unit.holders, unit.pending = [], {}
+            unit.holders = []
+            for param in unit.slots:
+                param.value.copy = None  # type: ignore[attr-defined]
         self._autocast.forget()
         self._pass.calls = []
+        self._lender.forget()
         super().release()
-        self._places = Places(())
 
     def left_alone(self) -> None:
         warnings.warn(
@@ -167,16 +170,8 @@ class CuttingEngine(WindowEngine):
             super().restore(shard, together)
             page_out(shard.param)
 
-    def new_storage(self, shard: Shard, strides: tuple[int, ...]) -> Tensor:
-        like = torch.empty_strided(shard.shape, strides, dtype=shard.dtype, device="meta")
+    def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
         return self.host_tensor(like)
 
     def host_tensor(self, like: Tensor) -> Tensor:
         return super().host_tensor(like) if self.options.fits_on_host else self.options.staging.empty(like)
-
-    def state_dict(self) -> dict[str, Any]:
-        self._calls.allows_state_dict = True
-        try:
-            return super().state_dict()
-        finally:
-            self._calls.allows_state_dict = False

@@ -2,36 +2,38 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stoke_lightning.core.engine import unused_parameters_error
-from stoke_lightning.core.ranks import Ranks
-from stoke_lightning.core.shards import Shard, put_grad
-from stoke_lightning.core.staging import page_out
-from stoke_lightning.strategies.pieces import GradientPieces
-from stoke_lightning.strategies.units.cutting import CuttingEngine, UnitOptions
-from stoke_lightning.strategies.units.evaluation import Evaluation, UnitByUnit
+from stoke_lightning.core.shards import Shard, ShardView
+from stoke_lightning.distributed.turns import ROLL_CALL, Post
+from stoke_lightning.strategies.shard_memory import ReducedGradients
+from stoke_lightning.strategies.units.cutting import CuttingEngine
 from stoke_lightning.strategies.units.graphs import gather_where_bypassed, leads_through
-from stoke_lightning.strategies.units.shown_gradients import ShownGradients
-from stoke_lightning.strategies.units.turns import Turns
+from stoke_lightning.strategies.units.schedule import END
 from stoke_lightning.strategies.units.unit import Holder
+
+# Ranks pool what they have seen of autocast after optimizer steps 1, 2, 4 and so on, and then this often.
+_POOLING_PERIOD = 128
 
 
 class UnitEngine(CuttingEngine):
     # Whether `Holder.collect` gives views of a buffer that the next backward overwrites.
     lends_gradients = False
+    _steps_taken = 0
+    # Whether some `.grad` may be this rank's own, and not yet reduced.
+    _held_back = False
+    # During an evaluation: how many units stay gathered, and whether all ranks enter each of its steps.
+    _evaluated: int | None = None
+    _in_steps = False
 
-    def __init__(self, ranks: Ranks, options: UnitOptions, **kwargs: Any) -> None:
-        super().__init__(ranks, options, **kwargs)
-        self._gradients = GradientPieces(borrowed=self.lends_gradients, kept_by_user=options.manual)
-        self._shown = ShownGradients()
-        self._unchecked = False
-        # Parameters whose `.grad` is this rank's whole gradient, and not yet a reduced piece.
-        self._held_back: set[Tensor] = set()
+    def build_view(self) -> ShardView:
+        view = super().build_view()
+        self._gradients = ReducedGradients(view, borrowed=self.lends_gradients)
+        self.ledger.on_roll_call = self._before_roll_call
+        return view
 
     # What a subclass supplies, besides `hold` and `start`
 
@@ -47,6 +49,25 @@ class UnitEngine(CuttingEngine):
     def gather_as(self, holder: Holder, dtypes: Mapping[int, torch.dtype]) -> None:
         """Between steps: the type that is enough for these weights from now on. It may go on with a wider one."""
 
+    # Agreement on the hosts
+
+    def mark(self, label: str, note: Any = None) -> list[Post] | None:
+        return self._schedule.mark(label, note)
+
+    def _before_roll_call(self) -> None:
+        self.take_edits()
+        self._lender.forget()
+        if self._calls.open_root is not None:  # another rank may be about to call a unit
+            self.mark(ROLL_CALL)
+
+    def _join_call(self, name: str) -> None:
+        unit = next(unit for unit in self.units if unit.name == name)
+        if unit.root:
+            self._open_root()
+        else:
+            unit.open([])
+            unit.close(None)
+
     # Training. The root stays gathered from its first use in a step to the end of backward.
 
     def before_forward(self) -> None:
@@ -57,30 +78,25 @@ class UnitEngine(CuttingEngine):
 
     def after_forward(self, backward_follows: bool) -> None:
         super().after_forward(backward_follows)
-        self._calls.open_root = None
-        if backward_follows:
-            self._shown.show(self.units[0].placed or {})
-        else:
+        if not backward_follows:
+            self.mark(END)
             self._rest()
+        self._calls.open_root = None
 
     @property
     def awaits_forward(self) -> bool:
-        return self.units[0].placed is None
+        return not self.units[0].is_open
 
     def _open_root(self) -> None:
         root = self.units[0]
-        self._places.put_back()
         with torch.inference_mode(False), torch.enable_grad():
-            self._server.offer()
+            self.ledger.unpin()
             self.begin_forward()
             root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
-        self._audit.remember(root.placed or {})
 
     def _rest(self) -> None:
         """Leave a forward pass that no backward follows."""
-        self._shown.take_back()
-        if self.units[0].placed is not None:
-            self._audit.check_remembered()
+        if self.units[0].is_open:
             self.end_forward()
             self._finish_units()
 
@@ -90,17 +106,17 @@ class UnitEngine(CuttingEngine):
         self.settle()
 
     def backward(self, run: Callable[[], None]) -> None:
-        self._shown.take_back()
         root = self.units[0]
-        if root.placed is None:
+        if not root.is_open:
+            self.mark("a backward pass without a forward pass")
             self._open_root()
         assert root.placed is not None
-        self._audit.check_remembered()
+        root.take_edits()
         self.end_forward()
         root.enter_backward(root.placed)
-        # A `.grad` cannot be both a reduced piece and a whole one.
-        reduced = any(s.grad is not None and s.param not in self._held_back for s in self.view)
-        self._reduce(run, reduces=reduced or not self.holds_back)
+        self._reduce(run, holds_back=self.holds_back)
+        if self._calls.open_root is None:
+            self.mark(END)
 
     def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
         if not loss.requires_grad:
@@ -110,73 +126,61 @@ class UnitEngine(CuttingEngine):
     def is_needed_by(self, loss: Tensor) -> bool:
         return leads_through(loss, self.units)
 
-    def _reduce(self, run: Callable[[], None], reduces: bool) -> None:
-        self._gradients.before_backward()
-        self._pass.used = {param for param in self._pass.used if param.grad is not None}
-        for unit in self.units:
-            for param in self._held_back.intersection(unit.slots):
-                if param.grad is not None:
-                    unit.pending[param], param.grad = param.grad, None
-        self._held_back = set()
-        self._pass.start(reduces)
-        try:
-            run()
-            self._finish_units()
-        finally:
-            self._pass.running = False
-        self._unchecked = True
-        with torch.no_grad():
+    def _reduce(self, run: Callable[[], None], holds_back: bool) -> None:
+        with self._gradients.setting_aside() as earlier:
+            # A `.grad` cannot be both a reduced one and this rank's own.
+            self._held_back = holds_back and not earlier
+            self._pass.start(reduces=not self._held_back)
+            try:
+                run()
+                self._finish_units()
+            finally:
+                self._pass.running = False
             for holder, params in self._holders():
-                for param, piece in zip(params, holder.collect(), strict=True):
-                    if piece is not None and param in self._pass.sent:
-                        self._gradients.add(param, piece.to(self._shards[param].state_device, param.dtype))
-            for unit in self.units:
-                while unit.pending:
-                    param, grad = unit.pending.popitem()
-                    # Autograd may have given one tensor to several weights, and this one is edited in place.
-                    put_grad(param, grad.clone(memory_format=torch.contiguous_format))
-                    self._held_back.add(param)
+                for param, local in zip(params, holder.collect(), strict=True):
+                    if local is not None and param in self._pass.sent:
+                        shard = self._shards[param]
+                        self._gradients.add(shard, local.to(shard.state_device, param.dtype))
+            missed = self._pass.sent.difference(self._pass.used, earlier)
+            self.drop_unused_gradients(missed)
 
     def finish_reduction(self) -> None:
         if self._held_back:
             self._rest()
-            self._reduce(lambda: None, reduces=True)
-        if not self._unchecked:
-            return
-        self._unchecked = False
-        with_grad = [shard for shard in self.view if shard.grad is not None]
-        used = [shard.param in self._pass.used for shard in with_grad]
-        if self.find_unused:
-            for shard, is_used in zip(with_grad, self.ranks.any(used), strict=True):
-                if is_used:
-                    self._pass.used.add(shard.param)
-                else:
-                    shard.param.grad = None
-        elif not all(used):
-            raise unused_parameters_error([shard.name for shard in with_grad if shard.param not in self._pass.used])
+            self._reduce(self._fill_in_gradients, holds_back=False)
+
+    def _fill_in_gradients(self) -> None:
+        """A unit that has a gradient on some rank is reduced on all."""
+        posts = self.mark("the end of accumulation", [unit.name for unit in self.units if unit.has_gradients])
+        wanted = {name for post in posts or () for name in post.note}
+        for unit in reversed(self.units):
+            if unit.name in wanted:
+                unit.leave_backward()
 
     def publish(self, shards: Sequence[Shard]) -> None:
         super().publish(shards)
         self.weights_changed()
 
     def weights_changed(self) -> None:
-        if self._calls.evaluation is None:
+        if self._evaluated is None:
             self._rest()
         else:
-            self._calls.evaluation.start()
+            self._gather_for_evaluation()
+
+    def take_edits(self) -> None:
+        for unit in self.units:
+            unit.take_edits()
+        self.ledger.unpin()
 
     def after_step(self) -> None:
-        if self._audit.due and self.units[0].placed is None:
+        self._steps_taken = steps = self._steps_taken + 1
+        if not self.units[0].is_open and (steps.bit_count() == 1 or steps % _POOLING_PERIOD == 0):
             in_use = {param for unit in self.units if unit.awaits_backward for param in unit.slots}
             chosen = self._autocast.agree(self.ranks, in_use)
             for holder, params in self._holders():
                 self.gather_as(holder, {index: chosen[p] for index, p in enumerate(params) if p in chosen})
-        self._audit.after_step()
 
     # Outside training
-
-    def check_ranks(self) -> None:
-        self._audit.check_calls()
 
     @property
     def evaluates_together(self) -> bool:
@@ -185,37 +189,24 @@ class UnitEngine(CuttingEngine):
     @contextmanager
     def evaluating(self, *, in_steps: bool = True) -> Iterator[None]:
         self._rest()
-        if self.options.fits_on_device or (self.options.fits_on_host and not in_steps):
-            evaluation = Evaluation(self.units, self.view)
-        else:
-            snapshot = self._snapshot if self.options.fits_on_host else None
-            evaluation = UnitByUnit(self.units, self.view, self._turns, self._server, snapshot)
-        self._calls.evaluation = evaluation
-        self._audit.due_in_evaluation = True
+        holds_all = self.options.fits_on_device or (self.options.fits_on_host and not in_steps)
+        self._evaluated, self._in_steps = len(self.units) if holds_all else 1, in_steps and not holds_all
         try:
-            evaluation.start()
-            with self._calls.reading_blocks():
-                yield
-        finally:
-            evaluation.stop()
-            self._calls.evaluation = self._audit.due_in_evaluation = None
-
-    @cached_property
-    def _turns(self) -> Turns:
-        return Turns(self._server.store, self.ranks.size)
-
-    def _snapshot(self, param: Tensor) -> Tensor:
-        """Off the device, which for CPU ranks means in a file."""
-        copy = self.options.staging.empty(param) if self.ranks.device.type == "cpu" else self.host_tensor(param)
-        page_out(copy.copy_(param.detach()))
-        return copy
-
-    @contextmanager
-    def evaluation_step(self) -> Iterator[None]:
-        assert self._calls.evaluation is not None
-        with self._calls.evaluation.step():
+            self._gather_for_evaluation()
             yield
-        self._audit.due_in_evaluation = False
+        finally:
+            self._evaluated = None
+            for unit in self.units:
+                unit.unplace()
+
+    @torch.no_grad()
+    def _gather_for_evaluation(self) -> None:
+        for unit in self.units[: self._evaluated]:
+            unit.unplace()
+            self._lender.place(unit, self._lender.ask(unit))
+
+    def evaluation_step(self) -> AbstractContextManager[None]:
+        return self._lender.helping_afterwards() if self._in_steps else nullcontext()
 
     @contextmanager
     def standing_aside(self) -> Iterator[None]:

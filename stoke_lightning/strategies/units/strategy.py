@@ -7,22 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import _lightning
 from stoke_lightning._settings import checked, flag, optional_flag, strings
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
 from stoke_lightning.core.staging import Staging, is_staged
-from stoke_lightning.core.whole import whole_shapes
-from stoke_lightning.strategies.base import steps_by_hand
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
 from stoke_lightning.strategies.units.cutting import UnitOptions
-from stoke_lightning.strategies.units.guards import explain
 
 
 class UnitStrategy(DistributedStrategy):
@@ -70,12 +66,7 @@ class UnitStrategy(DistributedStrategy):
             fits_on_device=bool(self.gather_weights),
             fits_on_host=by_default if self.gather_weights is None else self.gather_weights,
             staging=self.staging,
-            host_group=self.host_group("guards"),
-            manual=steps_by_hand(module),
         )
-
-    def hides_weights(self) -> str | None:
-        return "a rank holds only pieces of them" if self.cuts_weights else super().hides_weights()
 
     def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         return self.make_engine(ranks, module) if self.cuts_weights else super().make_evaluation_engine(ranks, module)
@@ -93,40 +84,6 @@ class UnitStrategy(DistributedStrategy):
         for block in blocks:
             forward = partial(checkpoint, block.forward, use_reentrant=False)
             until.enter_context(_lightning.overriding(block, forward=forward))
-
-    def setup(self, trainer: Trainer) -> None:
-        super().setup(trainer)
-        if not self.cuts_weights:
-            return
-        # That is where people swap in an average of their own.
-        _lightning.after_evaluation_epoch_start(trainer, self.engine.weights_changed, self.until_teardown)
-        for callback in _lightning.callbacks_of(trainer):
-            if isinstance(callback, ModelSummary):
-                _lightning.around_summary(callback, self._running_example, self._counting, self.until_teardown)
-
-    def setup_optimizers(self, trainer: Trainer) -> None:
-        """It may be called again during a run, and parameter groups often depend on shapes."""
-        engine = self.stoke_precision.run.engine
-        with whole_shapes(engine) if engine is not None and engine.wrapped else nullcontext():
-            super().setup_optimizers(trainer)
-
-    def on_exception(self, exception: BaseException) -> None:
-        super().on_exception(exception)
-        engine = self.stoke_precision.run.engine
-        if self.cuts_weights and engine is not None and engine.wrapped:
-            explain(exception)
-
-    @contextmanager
-    def _running_example(self) -> Iterator[None]:
-        assert self.lightning_module is not None
-        with ExitStack() as stack:
-            if self.lightning_module.example_input_array is not None:
-                stack.enter_context(self.engine.evaluating())
-                stack.enter_context(self.engine.evaluation_step())
-            yield
-
-    def _counting(self) -> AbstractContextManager[None]:
-        return whole_shapes(self.engine)
 
     # The whole module stays on the host, and out of memory if it is built here.
 

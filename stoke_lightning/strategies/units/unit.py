@@ -1,32 +1,32 @@
 """One unit: its whole weights appear while it runs, and its gradients leave when its part of backward is over."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor
 
-from stoke_lightning.core.engine import plain_backward_error
-from stoke_lightning.core.shards import Span
 from stoke_lightning.core.staging import FreedMemory
+from stoke_lightning.sharding.layout import Flat
+from stoke_lightning.sharding.tensor import ShardedTensor
 from stoke_lightning.strategies.reduction import sparse_gradient_error
 from stoke_lightning.strategies.units.autocast import Autocast, AutocastWeight, as_gathered
 from stoke_lightning.strategies.units.choice import Slots
+from stoke_lightning.strategies.units.placement import Placement
+from stoke_lightning.strategies.units.schedule import Schedule
 
 
 class Holder(Protocol):
     """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
 
-    # For each weight: each rank's span, and this rank's.
-    spans: list[list[Span]]
-    own: list[Span]
+    layouts: list[Flat]
 
     def pieces(self) -> list[Tensor]:
-        """This rank's piece of each weight, in the memory that the engine gathers from."""
+        """This rank's shard of each weight, in the memory that the engine gathers from."""
 
     def before_forward(self) -> list[Tensor]:
         """Gather the weights. Their storage may be freed later, and must be the one that `before_backward` refills."""
@@ -39,7 +39,7 @@ class Holder(Protocol):
         """Free the weights, and start averaging the gradients that are given. It may take them out of the list."""
 
     def collect(self) -> list[Tensor | None]:
-        """This rank's piece of all that was averaged since the last call."""
+        """This rank's shard of all that was averaged since the last call."""
 
 
 @dataclass
@@ -56,7 +56,9 @@ class Call:
 class Pass:
     """What the units of one module know of the current backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, schedule: Schedule, forget: Callable[[Holder], None]) -> None:
+        """`forget` has the engine drop what it has gathered of a holder whose shards have changed."""
+        self.schedule, self.forget = schedule, forget
         self.running = False
         self.reduces = True
         # The parameters that this rank computed a gradient for, and those that all ranks sent one for.
@@ -67,21 +69,18 @@ class Pass:
         self.calls: list[Call] = []
 
     def start(self, reduces: bool) -> None:
-        self.running, self.reduces, self.sent, self.freed = True, reduces, set(), FreedMemory()
+        self.running, self.reduces, self.used, self.sent, self.freed = True, reduces, set(), set(), FreedMemory()
 
 
-class Unit:
+class Unit(Placement):
     def __init__(self, name: str, slots: Slots, shared: Pass, autocast: Autocast, *, root: bool) -> None:
-        self.name = name
+        super().__init__(slots)
+        self.name = "the root unit" if root else f"the unit {name!r}"
         self.root = root
-        self.slots = slots
-        self.shapes = {param: param.shape for param in slots}
         self.names: dict[Tensor, str] = {}
         self.holders: list[tuple[Holder, list[Tensor]]] = []
-        # The whole weights that the module's attributes show now, if any.
-        self.placed: dict[Tensor, Tensor] | None = None
-        # Whole gradients that were not sent yet.
-        self.pending: dict[Tensor, Tensor] = {}
+        # Whether the placed weights are the engine's own, for a training step.
+        self.is_open = False
         self._pass, self._autocast = shared, autocast
         self._anchor: Tensor | None = None
         self._in_backward = False
@@ -93,46 +92,40 @@ class Unit:
     def awaits_backward(self) -> bool:
         return len(self._graphs) > 0
 
-    # The attributes. `parameters()` and `state_dict()` read `_parameters`, which keeps the user's.
-
-    def place(self, weights: dict[Tensor, Tensor]) -> None:
-        self.placed = weights
-        for param, weight in weights.items():
-            for module, name in self.slots[param]:
-                vars(module)[name] = weight
-                _tell_rnn(module, name, weight)
-
     def unplace(self) -> None:
-        for param in self.placed or ():
-            for module, name in self.slots[param]:
-                vars(module).pop(name, None)
-                _tell_rnn(module, name, param)
-        self.placed = None
+        super().unplace()
+        self.is_open = False
+
+    def _forget_old_copies(self) -> None:
+        if self.has_changed:
+            self.has_changed = False
+            for holder, _ in self.holders:
+                self._pass.forget(holder)
 
     # Forward
 
     def open(self, differentiable: Sequence[Tensor]) -> None:
-        """Gather and place the weights, as the results of one autograd node that collects their gradients."""
+        """Gather and place the weights, as the results of one autograd node that leads to the parameters."""
+        self._forget_old_copies()
         weights = {}
         for holder, params in self.holders:
             # The engine keeps its buffers, and a later pass could not use those of inference mode.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
                 flats = holder.before_forward()
-            for param, flat in zip(params, flats, strict=True):
-                # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
-                # weights are copies, which nothing frees under the user's code, however long that keeps them.
-                weight = flat.view(self.shapes[param]).data
-                weights[param] = weight.clone() if self.root else weight
+                for param, flat in zip(params, flats, strict=True):
+                    # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
+                    # weights are copies, which nothing frees under the user's code, however long that keeps them.
+                    weight = flat.view(param.shape).data
+                    weights[param] = self._autocast.show(param, weight.clone() if self.root else weight)
             if self.root:
                 holder.after_forward()
         self._anchor = None
-        device = next((weight.device for weight in weights.values()), None)
-        weights = {param: self._autocast.show(param, weight) for param, weight in weights.items()}
         if torch.is_grad_enabled() and weights:
-            token = torch.empty(0, device=device, requires_grad=True)
-            self._anchor, *tracked = _Weights.apply(token, self, {param: weights[param] for param in differentiable})
-            weights.update(zip(differentiable, tracked, strict=True))
+            device = next(iter(weights.values())).device
+            token = _Leave.apply(torch.empty(0, device=device, requires_grad=True), self)
+            self._anchor, weights = tracked(token, weights, differentiable)
         self.place(weights)
+        self.is_open = True
 
     def close(self, output: Any) -> Any:
         """Let the engine free a block's weights, and have the output's gradient bring them back."""
@@ -144,23 +137,20 @@ class Unit:
         apply_to_collection(output, Tensor, found.append, allow_frozen=True)
         # A block of learned positions returns a view of its weight.
         storages = {as_gathered(weight).untyped_storage()._cdata for weight in weights.values()}
-        new = {
-            t: t.clone()
-            for t in found
-            if isinstance(t, AutocastWeight) or (t.layout == torch.strided and t.untyped_storage()._cdata in storages)
-        }
+        dense = (t for t in found if t.layout == torch.strided and not isinstance(t, ShardedTensor))
+        new = {t: t.clone() for t in dense if isinstance(t, AutocastWeight) or t.untyped_storage()._cdata in storages}
         self._free_copies()
         for holder, _ in self.holders:
             holder.after_forward()
         if anchor is not None and output is not None and not found:
             raise RuntimeError(
-                f"The unit {self.name!r} returned a {type(output).__name__} in which no tensor was found, so backward "
-                "would not gather its weights. Return tensors, in tuples, dicts or dataclasses, or change `units`."
+                f"A {type(output).__name__} in which no tensor was found came from {self.name}, so backward would not "
+                "gather its weights. Return tensors, in tuples, dicts or dataclasses, or change `units`."
             )
-        tracked = list(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
-        if anchor is not None and tracked:
-            tied = _Outputs.apply(anchor, self, weights, *(new.get(tensor, tensor) for tensor in tracked))
-            new.update(zip(tracked, tied, strict=True))
+        results = list(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
+        if anchor is not None and results:
+            tied = _Outputs.apply(anchor, self, weights, *(new.get(tensor, tensor) for tensor in results))
+            new.update(zip(results, tied, strict=True))
             last: Any = tied[0].grad_fn
             self._graphs.add(last)
             self._pass.calls.append(Call(self, weights, first_node, last._sequence_nr(), weakref.ref(last)))
@@ -175,82 +165,104 @@ class Unit:
     def enter_backward(self, weights: dict[Tensor, Tensor]) -> None:
         """The weights are placed again, for activation checkpointing."""
         if not self._in_backward:
+            if not self.root:
+                self._pass.schedule.mark(f"the backward pass of {self.name}")
+                self._forget_old_copies()
             self._in_backward = True
             # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
-            self._graph_task = torch._C._current_graph_task_id() if self._pass.running else -1
+            self._graph_task = -1 if torch.is_grad_enabled() and not self.root else torch._C._current_graph_task_id()
             for holder, _ in () if self.root else self.holders:
                 holder.before_backward()
             for use in self._autocast.uses(weights):
                 use.refill()
         self.place(weights)
+        self.is_open = True
 
-    def take(self, grads: dict[Tensor, Tensor | None]) -> None:
-        if not self._pass.running:
-            raise plain_backward_error()
-        for param, grad in grads.items():
-            if grad is None or not param.requires_grad:
-                continue
-            if grad.is_sparse:
-                raise sparse_gradient_error(self.names[param])
-            for hook in (param._backward_hooks or {}).values():  # the user's, which expect the whole gradient
-                changed = hook(grad)
-                grad = grad if changed is None else changed
-            self._pass.used.add(param)
-            self.pending[param] = self.pending[param] + grad if param in self.pending else grad
-        # Reentrant checkpointing within the unit gets here from a pass of its own, before the unit is done.
+    def on_gradients(self) -> None:
+        """Reentrant checkpointing within the unit gets here from a pass of its own, before the unit is done."""
         if self._in_backward and self._graph_task == torch._C._current_graph_task_id():
-            self._leave_backward()
+            self.leave_backward()
 
-    def _leave_backward(self) -> None:
-        # All ranks must send the same tensors. The engine decides before the step what these zeros mean.
-        for param, weight in (self.placed or {}).items() if self._in_backward else ():
-            if param.requires_grad and param not in self.pending:
-                self.pending[param] = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+    @property
+    def has_gradients(self) -> bool:
+        """Within a pass, whether any has yet to be sent."""
+        return any(param.grad is not None for param in self.slots)
+
+    def leave_backward(self) -> None:
+        sends = self._pass.running and self._pass.reduces
+        if sends:
+            self._pass.schedule.mark(f"the reduction of {self.name}")
         self._in_backward = False
         self.unplace()
         self._free_copies()
         for holder, params in self.holders:
-            leaving = [param for param in params if param in self.pending] if self._pass.reduces else []
-            self._pass.sent.update(leaving)
-            grads = {param: self.pending.pop(param).reshape(-1) for param in leaving}
-            on_host = sum(grad.nbytes for grad in grads.values() if grad.is_cpu)
-            holder.after_backward([grads.pop(param, None) for param in params])
+            grads = [self._take_gradient(param) if sends else None for param in params]
+            on_host = sum(grad.nbytes for grad in grads if grad is not None and grad.is_cpu)
+            holder.after_backward(grads)
             self._pass.freed.note(on_host)
+
+    def _take_gradient(self, param: Tensor) -> Tensor | None:
+        """All ranks must send the same tensors. The engine decides afterwards what zeros mean."""
+        grad, param.grad = param.grad, None
+        if grad is None and not param.requires_grad:
+            return None
+        self._pass.sent.add(param)
+        if grad is None:
+            return torch.zeros(param.numel(), dtype=param.dtype, device=param.device)
+        if grad.is_sparse:
+            raise sparse_gradient_error(self.names[param])
+        self._pass.used.add(param)
+        return (grad.plain() if isinstance(grad, ShardedTensor) else grad).detach().reshape(-1)
 
     def finish(self) -> None:
         """At the end of a pass, or in place of one."""
-        if not self._pass.running:
-            self.unplace()
-        if self._in_backward or (self.pending and self._pass.reduces):
-            self._leave_backward()
+        if self._in_backward or (self._pass.running and self._pass.reduces and self.has_gradients):
+            self.leave_backward()
         self.unplace()
         self._anchor = None
 
 
-def _tell_rnn(module: nn.Module, name: str, weight: Tensor) -> None:
-    """An RNN keeps a list of its weights. Left to notice by itself, it would have cuDNN keep a whole copy of them."""
-    if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
-        index = module._flat_weights_names.index(name)
-        module._flat_weights[index], module._flat_weight_refs[index] = weight, weakref.ref(weight)  # type: ignore
+def tracked(
+    token: Tensor | None, weights: dict[Tensor, Tensor], params: Sequence[Tensor]
+) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    """A tensor that depends on `token`, and the weights, of which those of `params` pass their gradients on to them."""
+    # One that is frozen now may be unfrozen before backward, which looks again.
+    frozen = [param.requires_grad_() for param in params if not param.requires_grad]
+    anchor, *linked = _Weights.apply(token, [weights[param] for param in params], *params)
+    for param in frozen:
+        param.requires_grad_(False)
+    return anchor, weights | dict(zip(params, linked, strict=True))
+
+
+class _Leave(torch.autograd.Function):
+    """Made before all of the unit's nodes, so autograd runs it after them, and after the parameters have their sums."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, unit: Unit) -> Tensor:
+        ctx.unit = unit
+        return token.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        ctx.unit.on_gradients()
+        return None, None
 
 
 class _Weights(torch.autograd.Function):
-    """Made before all of the unit's nodes, so autograd runs it after them."""
-
     @staticmethod
-    def forward(ctx: Any, token: Tensor, unit: Unit, weights: dict[Tensor, Tensor]) -> tuple[Tensor, ...]:
-        ctx.unit, ctx.params = unit, list(weights)
+    def forward(ctx: Any, token: Tensor | None, weights: list[Tensor], *params: Tensor) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
-        return token.detach(), *weights.values()
+        ctx.device = None if token is None else token.device
+        return None if token is None else token.detach(), *weights
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[None, ...]:
-        ctx.unit.take(dict(zip(ctx.params, grads, strict=True)))
-        return None, None, None
+    def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # A tensor for the token keeps the next node on this device's thread.
+        return None if ctx.device is None else torch.empty(0, device=ctx.device), None, *grads
 
 
 class _Outputs(torch.autograd.Function):
-    """Its link to the anchor makes `_Weights` run even if the unit's weights are frozen or unused."""
+    """Its link to the anchor makes `_Leave` run even if the unit's weights are frozen or unused."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, unit: Unit, weights: dict[Tensor, Tensor], *outputs: Tensor) -> Any:

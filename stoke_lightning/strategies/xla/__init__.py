@@ -16,7 +16,7 @@ from stoke_lightning._lightning.callbacks import averages_weights
 from stoke_lightning._settings import checked
 from stoke_lightning.core.casting import refuse_overlapping_parameters
 from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.base import parse_step_options, require
 from stoke_lightning.strategies.one_process import OneProcessStrategy

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from stoke_lightning.core.places import by_rank, users_place
+from stoke_lightning.distributed.places import by_rank, users_place
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 2

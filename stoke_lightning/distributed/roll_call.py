@@ -4,13 +4,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from itertools import count
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from stoke_lightning.core.places import by_rank, users_place
+from stoke_lightning.distributed.places import by_rank, users_place
 
 T = TypeVar("T")
 
@@ -38,11 +40,28 @@ class Request(NamedTuple):
     unanimous: bool
 
 
+class Listener(Protocol):
+    """Has state that must be the same on all ranks."""
+
+    def before_roll_call(self) -> int:
+        """A digest of that state."""
+
+    def after_roll_call(self, agreed: bool) -> None:
+        """All ranks are here."""
+
+
 class RollCall:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.group, self.timeout = group, timeout
+        self._listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
+        self._numbers = count()
         self.rank, self.size = group.rank(), group.size()
         self.helpers: dict[Favour, Callable[[Request], None]] = {}
+
+    def listen(self, listener: Listener) -> Callable[[], object]:
+        """Returns a function that ends it."""
+        self._listeners[number := next(self._numbers)] = listener
+        return lambda: self._listeners.pop(number, None)
 
     def meet(self, call: str, *values: int, detail: str = "", advice: str = "") -> list[int]:
         """Wait until every rank is in `call`. Returns the largest of each value. `detail` may differ between ranks."""
@@ -72,7 +91,7 @@ class RollCall:
         """Only right after a roll call, which has shown that all ranks are here."""
         values: list[Any] = [None] * self.size
         with self._waiting_in("an exchange of values"):
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def _help(self, request: int, mine: bool, unanimous: bool) -> None:
@@ -82,9 +101,13 @@ class RollCall:
 
     def _round(self, call: str, request: int, values: tuple[int, ...], more: str = "") -> tuple[bool, int, list[int]]:
         code = zlib.crc32((call + more).encode())
+        listeners = list(self._listeners.values())
+        state = sum(listener.before_roll_call() for listener in listeners) % _NO_REQUEST
         with self._waiting_in(call):
-            numbers = [code, -code, -request, *values, *[0] * (_VALUES - len(values))]
-            highest, lowest, first, *largest = self._largest(numbers)
+            numbers = [code, -code, state, -state, -request, *values, *[0] * (_VALUES - len(values))]
+            highest, lowest, most, least, first, *largest = self._largest(numbers)
+        for listener in listeners:
+            listener.after_roll_call(agreed=most == -least)
         return highest == -lowest, -first, largest[: len(values)]
 
     def _largest(self, numbers: list[int]) -> list[int]:
@@ -92,8 +115,8 @@ class RollCall:
         own, heard = np.array(numbers, np.int64), np.empty(len(numbers), np.int64)
         for doublings in range((self.size - 1).bit_length()):
             ahead, behind = ((self.rank + sign * 2**doublings) % self.size for sign in (1, -1))
-            hearing = self._group.recv([torch.from_numpy(heard)], behind, 0)
-            telling = self._group.send([torch.from_numpy(own)], ahead, 0)
+            hearing = self.group.recv([torch.from_numpy(heard)], behind, 0)
+            telling = self.group.send([torch.from_numpy(own)], ahead, 0)
             hearing.wait()
             telling.wait()
             np.maximum(own, heard, out=own)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stoke_lightning.distributed.roll_call import RollCall
+
 T = TypeVar("T")
 
 
@@ -16,6 +18,8 @@ class Ranks:
 
     rank = 0
     size = 1
+    # On the hosts. There is none for one rank, and under Lightning's own strategies.
+    roll: RollCall | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -50,8 +54,9 @@ class TorchRanks(Ranks):
     _BROADCAST_BUCKET_BYTES = 32 * 2**20
     _FAILURE_WAIT_SECONDS = 3
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, roll: RollCall | None = None) -> None:
         super().__init__(device)
+        self.roll = roll
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
 

@@ -1,0 +1,185 @@
+"""Agreement on the host that costs nothing until some rank needs it.
+
+Every rank counts the *marks* that it passes: points of the run that all reach in the same order. A rank that must know
+what the others do at a mark asks, and their threads answer for them. Between two marks, ranks may take *turns*, to find
+out whether all of them want the same collective. Both go through the key-value store, since a rank must be able to stop
+waiting: another may be in a collective of the user's.
+"""
+
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from stoke_lightning.distributed.mailbox import Mailbox
+from stoke_lightning.distributed.places import by_rank, users_place
+from stoke_lightning.distributed.roll_call import RollCall
+
+ROLL_CALL = "a call that needs all ranks"
+# How long a rank waits for a turn, and how long before it asks the others' threads.
+_TURN_SECONDS, _ASK_SECONDS = 2, 0.002
+_CALLED_OFF = "called off"
+_MARK = -1
+_MARKS_KEPT = 4096
+_MARKS_IN_A_ROUND = 2**32
+
+
+class Post(NamedTuple):
+    """What one rank did at a mark. Only one that waited there has a `note` and a `place`."""
+
+    rank: int
+    label: str
+    note: Any
+    place: str
+
+
+def mismatch_error(posts: list[Post], advice: str = "") -> RuntimeError:
+    states = {post.rank: f"in {post.label}" + (post.place and f", at {post.place}") for post in posts}
+    return RuntimeError(f"The ranks would wait for each other in different collectives. {by_rank(states)}{advice}")
+
+
+def collectives_so_far() -> int:
+    group: Any = dist.group.WORLD
+    return group._get_sequence_number_for_group()
+
+
+class Turns:
+    """Every rank makes one at the same point. Without a roll call there is only one rank."""
+
+    def __init__(self, roll: RollCall | None) -> None:
+        self.roll, self.clock = roll, 0
+        # Whether a turn since the last mark has failed. Ranks may then be at different ones, so none is tried.
+        self.apart = False
+        self._taken = 0
+        self._passed: list[tuple[int, str | None]] = [(-1, None)] * _MARKS_KEPT
+        # Marks and turns that others have asked about before this rank got there.
+        self._asked: set[tuple[int, int]] = set()
+        # The keys that this rank has made in the store.
+        self._made: list[str] = []
+        self._lock = threading.Lock()
+        if roll is not None:
+            run = roll.meet("the start of an engine", secrets.randbits(62))[0]
+            self._store: Any = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
+            self.mailbox = Mailbox(self._store, roll.rank)
+            self.mailbox.handlers["turn"] = self._on_question
+
+    def close(self) -> None:
+        if self.roll is not None:
+            self.roll = None
+            with suppress(RuntimeError):
+                self._store.set("closed", "")
+            self.mailbox.close()
+
+    def mark(self, label: str, note: Any = None) -> list[Post] | None:
+        """Pass a mark. With a `note`, which JSON must be able to hold, wait for what every rank does here."""
+        self._advance(self.clock + 1, label if note is None else None)
+        if note is None:
+            return None
+        if self.roll is None:
+            return [Post(0, label, note, "")]
+        deadline = time.monotonic() + self.roll.timeout
+
+        def check_time(key: str) -> None:
+            if time.monotonic() > deadline:
+                raise dist.DistError(f"A rank waited in {label}, at {users_place()}, and some rank did not come.")
+
+        entries = self._collect(_MARK, [self.roll.rank, label, note, users_place()], check_time)
+        assert entries is not None
+        return sorted(Post(*entry) for entry in entries)
+
+    def enter_roll_call(self) -> None:
+        """It is a mark too, after which the clocks are equal whatever came before."""
+        self._advance((self.clock // _MARKS_IN_A_ROUND + 1) * _MARKS_IN_A_ROUND, ROLL_CALL)
+
+    def take(self, wish: str, state: int, *, patience: int = 1) -> list[str] | None:
+        """The wish of every rank. None, on all that take this turn, if they cannot join a collective now.
+
+        That is so if one is elsewhere, or if they differ in `state`.
+        """
+        if self.roll is None:
+            return [wish]
+        if self.apart:
+            return None
+        number, self._taken = self._taken, self._taken + 1
+        deadline = time.monotonic() + patience * _TURN_SECONDS
+
+        def check_time(key: str) -> None:
+            if time.monotonic() > deadline:
+                self._post(key, _CALLED_OFF)
+
+        # A host runs ahead of its device, so it may have passed a collective that another has yet to reach.
+        entries = self._collect(number, [self.roll.rank, wish, collectives_so_far(), state], check_time)
+        self._asked.discard((self.clock, number))
+        self.apart = entries is None or len({tuple(entry[2:]) for entry in entries}) > 1
+        return None if entries is None or self.apart else [entry[1] for entry in sorted(entries)]
+
+    def forget(self, but: str = "") -> None:
+        """All ranks are past the earlier turns."""
+        made, self._made = self._made, [key for key in self._made if key == but]
+        for key in made:
+            if key != but:
+                self._store.delete_key(key)
+
+    def _advance(self, clock: int, label: str | None) -> None:
+        with self._lock:
+            self.clock, self._taken, self.apart = clock, 0, False
+            self._passed[clock % _MARKS_KEPT] = clock, label
+            if not self._asked:
+                return
+            due = [question for question in self._asked if self._is_past(*question)]
+            self._asked.difference_update(due)
+        for question in due:
+            self._answer(*question)
+
+    def _collect(self, number: int, entry: list[Any], check_time: Callable[[str], None]) -> list[Any] | None:
+        """The store orders the entries, so all ranks agree on whether the turn was called off before it was full."""
+        assert self.roll is not None
+        key, start, size = f"turn/{self.clock}/{number}", time.monotonic(), self.roll.size
+        self._post(key, entry)
+        asks = None
+        while True:
+            lines = self._store.get(key).splitlines()[:size]
+            if asks is None and (asks := json.loads(lines[0]) == entry):
+                self._made.append(key)
+            if json.dumps(_CALLED_OFF).encode() in lines:
+                return None
+            if len(lines) == size:
+                self.forget(but=key)
+                return [json.loads(line) for line in lines]
+            if (waited := time.monotonic() - start) > _ASK_SECONDS and asks:
+                asks = False
+                for rank in set(range(size)) - {self.roll.rank}:
+                    self.mailbox.send(rank, "turn", self.clock, number)
+            if waited > _TURN_SECONDS and number == _MARK and self._store.check(["closed"]):
+                raise dist.DistError(f"Rank {self.roll.rank} waited in {entry[1]}, and some rank has left the run.")
+            check_time(key)
+            time.sleep(min(waited / 8, 0.01))  # the store's own `wait` logs a warning when its time is up
+
+    def _post(self, key: str, entry: Any) -> None:
+        self._store.append(key, json.dumps(entry) + "\n")
+
+    # On behalf of a rank that did not wait
+
+    def _is_past(self, clock: int, number: int) -> bool:
+        return self.clock >= clock if number == _MARK else self.clock > clock
+
+    def _on_question(self, clock: int, number: int) -> None:
+        with self._lock:
+            if not self._is_past(clock, number):
+                self._asked.add((clock, number))
+                return
+        self._answer(clock, number)
+
+    def _answer(self, clock: int, number: int) -> None:
+        key, (passed, label) = f"turn/{clock}/{number}", self._passed[clock % _MARKS_KEPT]
+        if (roll := self.roll) is None or not self._store.check([key]):
+            return
+        if number != _MARK:
+            self._post(key, _CALLED_OFF)
+        elif passed != clock or label is not None:
+            self._post(key, [roll.rank, label if passed == clock else ROLL_CALL, None, ""])

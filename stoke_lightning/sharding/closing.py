@@ -1,0 +1,31 @@
+"""At the end of a run, the sharded tensors that the user has kept become plain ones."""
+
+from collections.abc import Callable, Container
+
+import torch
+from torch import Tensor
+
+from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.tensor import make_plain
+from stoke_lightning.sharding.values import Value
+from stoke_lightning.sharding.views import views_of
+
+
+@torch.no_grad()
+def gather_kept_tensors(ledger: Ledger, spared: Container[Value], room: Callable[[Tensor], Tensor]) -> None:
+    """Every rank must call it. `room` gives lasting memory for a whole tensor."""
+    kept = [value for value in ledger.values() if value not in spared]
+    ledger.meet("the end of the run")  # a rank may also still be reading in its last hook
+    for value in sorted((value for value in kept if value.shared), key=lambda value: value.content.name):
+        whole = ledger.gather(value)
+        ledger.make_whole(value, room(whole).copy_(whole))
+    for value in ledger.whole_values():
+        release_views(value, value.local)
+
+
+def release_views(value: Value, whole: Tensor) -> None:
+    """They become views of `whole`."""
+    flat = whole.reshape(-1) if value.tensors else whole
+    for view in views_of(value):
+        make_plain(view, whole if view.covers and view.shape == whole.shape else view.within(flat))
+    value.tensors = None

@@ -1,0 +1,351 @@
+"""Keeps the sharded tensors of one run the same on all ranks, although user code need not be.
+
+An elementwise operation runs on the shards with no communication, so a rank cannot know whether the others run it too.
+Each result therefore has a name that follows from how it was computed, and ranks compare a digest of all names in the
+roll calls that they hold anyway. Until then, a new tensor keeps its recipe, and an overwritten one its old shard, so
+one rank alone can still read either. Afterwards, a tensor that only some ranks have is whole on those, and a weight
+that only some have written is an error.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+from weakref import WeakMethod, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+
+from stoke_lightning.distributed.places import users_place
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.turns import Post, Turns
+from stoke_lightning.sharding.layout import Layout, Replicated
+from stoke_lightning.sharding.server import MissingShard, ShardServer, one_rank_write_error
+from stoke_lightning.sharding.values import Content, Recipe, Value
+
+# Of old shards, and of recipes that build on each other. Past these, ranks compare their names at once.
+_MOST_KEPT_BYTES, _MOST_RECIPES = 64 * 2**20, 100
+_EVENTS_KEPT = 16
+_MODULUS = 2**62
+
+Name = tuple[int, int]
+
+
+class Ledger:
+    def __init__(self, ranks: Ranks, turns: Turns, mark: "WeakMethod[Callable[[str, Any], list[Post] | None]]") -> None:
+        """`mark` is the engine's, which a tensor that the user keeps must not keep alive."""
+        self.ranks, self.turns, self._mark = ranks, turns, mark
+        self.server = ShardServer(turns, ranks.rank, self._find)
+        # The number of times that the engine has written weights or gradients.
+        self.generation = 0
+        # Whether user code runs between the engine's collectives and its writes. It is the same on all ranks.
+        self.users_step_code = False
+        # Whether all ranks are known to run the same code, as in an optimizer's step.
+        self.lockstep = False
+        self.closed = False
+        # How many have been run on its tensors.
+        self.operations = 0
+        # The sum of the weights' keys.
+        self.weights = 0
+        self._serial = count(1)
+        self._shared: dict[int, ref[Value]] = {}
+        # The values that have a recipe, and those whose address was taken.
+        self._derived: WeakValueDictionary[int, Value] = WeakValueDictionary()
+        self._pinned: list[Value] = []
+        self._whole: WeakValueDictionary[int, Value] = WeakValueDictionary()
+        # Shards that were overwritten or freed since the last roll call, and the size of the overwritten ones.
+        self._kept: dict[Name, tuple[Tensor, torch.Event | None]] = {}
+        self._freed: dict[Name, tuple[Tensor, torch.Event | None]] = {}
+        self._kept_bytes = 0
+        # For a weight that the user has written, the generation and the shard of each earlier key.
+        self._earlier: dict[int, tuple[int, Tensor]] = {}
+        self._complete: dict[int, torch.Event | None] = {}
+        self._last_read: tuple[int, Name, Tensor] | None = None
+        self._has_read = self._writing = False
+        self._listed: list[Value] = []
+        # Called as this rank enters a roll call.
+        self.on_roll_call: Callable[[], None] = lambda: None
+
+    def close(self) -> None:
+        self.closed, self.on_roll_call, self._last_read = True, lambda: None, None
+        self._kept, self._freed, self._earlier, self._pinned, self._listed = {}, {}, {}, [], []
+
+    # Making values
+
+    def hold(self, layout: Layout, local: Tensor) -> Value:
+        """A weight, a gradient or an optimizer's state. Every rank must call it."""
+        return self.share(Value(self, layout, local, 0))
+
+    def derive(self, local: Tensor, content: Content) -> Value:
+        """The result of an operation. `content` need not have a recipe in lockstep."""
+        value = Value(self, content.layout, local, content.name[0])
+        if self.lockstep:
+            self.share(value)
+        else:
+            self._rename(value, content.name, content.recipe or _same_as(content), content.place)
+        return value
+
+    def share(self, value: Value) -> Value:
+        """The engine holds it from now on. Every rank must call it."""
+        value.key, value.held, value.shared = hash((next(self._serial),)), True, True
+        if value.recipe is not None:
+            value.recipe = None
+            del self._derived[id(value)]
+        self._shared[id(value)] = ref(value)
+        return value
+
+    def drop(self, value: Value) -> None:
+        """Another rank may still have it."""
+        if id(value) in self._shared:
+            if not (self.lockstep or self.closed or (value.held and self._writing)):
+                freed = self._freed if value.held else self._kept
+                freed[value.key, self.generation if value.held else value.generation] = value.local, self._event(value)
+            del self._shared[id(value)]
+
+    def make_whole(self, value: Value, whole: Tensor) -> None:
+        """From now on it is this rank's own, as a plain tensor is."""
+        self.drop(value)
+        self._derived.pop(id(value), None)
+        value.layout, value.local = Replicated(value.layout.numel), whole
+        value.held, value.shared, value.recipe = False, False, None
+        self._whole[id(value)] = value
+
+    def wrap_whole(self, whole: Tensor) -> Value:
+        """A plain tensor that a sharded one has been given as its data."""
+        value = Value(self, Replicated(whole.numel()), whole.detach().contiguous().view(-1), 0)
+        self._whole[id(value)] = value
+        return value
+
+    def whole_values(self) -> list[Value]:
+        return list(self._whole.values())
+
+    def values(self) -> list[Value]:
+        found = (reference() for reference in list(self._shared.values()))
+        return list(dict.fromkeys([*(value for value in found if value is not None), *self._derived.values()]))
+
+    # Reading
+
+    def together(self, wish: str) -> bool:
+        """Whether every rank is here with the same wish, so that they can share a collective."""
+        if self.lockstep:
+            return True
+        self._has_read = True
+        wishes = self.turns.take(wish, self.weights)
+        self.turns.apart = wishes is None or len(set(wishes)) > 1
+        return not self.turns.apart
+
+    def read(self, value: Value) -> Tensor:
+        """The whole tensor, flat, on the device. The caller must not change it, or keep it past the next write."""
+        if (whole := value.whole_here()) is not None:
+            return whole
+        if value.lost is not None or self.closed:
+            raise MissingShard(value.lost or "This state is sharded, and its run is over. Read it from a checkpoint.")
+        if self.lockstep:
+            return self.gather(value)
+        content = value.content
+        # Such as the rows of one matrix, one after the other.
+        if self._last_read is None or self._last_read[:2] != (self.turns.clock, content.name):
+            self._last_read = None
+            together = self.together(f"read {content.name}")
+            self._last_read = self.turns.clock, content.name, self.gather(value) if together else self.alone(content)
+        return self._last_read[2]
+
+    def gather(self, value: Value) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            return value.layout.gather(value.local, self.ranks, value.local.dtype)
+
+    def alone(self, content: Content, *, may_come: bool = True) -> Tensor:
+        known: dict[Name, Tensor] = {}
+
+        def whole(of: Content) -> Tensor:
+            if of.name not in known:
+                found = of.recipe(whole) if of.recipe else self.server.fetch(of, may_come=may_come)
+                known[of.name] = found.to(self.ranks.device)
+            return known[of.name]
+
+        with torch.inference_mode(False), torch.no_grad():
+            return whole(content)
+
+    def pin(self, value: Value) -> Tensor:
+        """A whole copy that stays where it is, and is the tensor, until the engine next needs the shard."""
+        if value.layout.spans and value.pinned is None:
+            with torch.inference_mode(False):
+                whole = self.read(value).clone()
+            if value.held and not self.lockstep:
+                value.pinned = whole
+                self._pinned.append(value)
+            else:
+                self.make_whole(value, whole)
+        return value.local if value.pinned is None else value.pinned
+
+    def unpin(self) -> None:
+        while self._pinned:
+            value = self._pinned.pop()
+            assert value.pinned is not None
+            with self.server.lock:
+                value.local.copy_(value.layout.take(value.pinned))
+            value.pinned = None
+            if value.copy is not None:
+                value.copy.note_write(in_copy=False)
+
+    # Writes by the user
+
+    def before_overwriting(self, value: Value) -> None:
+        """`overwrite` follows, once the shard has changed."""
+        if self.lockstep:
+            return
+        nbytes = value.layout.numel * value.local.itemsize // max(len(value.layout.spans), 1) * value.shared
+        full = self._kept_bytes + nbytes > _MOST_KEPT_BYTES or value.depth > _MOST_RECIPES
+        if (full and self.together(f"write {value.content.name}")) or self.turns.roll is None:
+            self.meet("a write to a sharded tensor")
+        elif value.shared:
+            name, self._kept_bytes = value.content.name, self._kept_bytes + nbytes
+            with self.server.lock:
+                self._kept.setdefault(name, (value.local.clone(), self._record()))
+                if value.held:
+                    self._earlier.setdefault(value.key, (self.generation, value.local))
+
+    def overwrite(self, value: Value, key: int, recipe: Recipe | None = None, *, source: Content | None = None) -> None:
+        """The shard has changed: by an operation with this digest, or to a copy of `source`."""
+        self._last_read = None
+        if self.lockstep:
+            if not value.held:
+                self.share(value)
+            return
+        place = users_place() if value.shared else value.place
+        if source is None:
+            self._rename(value, (key, 0), None if value.shared else recipe, place)
+        elif not value.held:
+            self._rename(value, source.name, source.recipe or _same_as(source), source.place)
+        elif source.holder == id(value) and source.name[1] == self.generation and source.recipe is None:
+            self._rename(value, source.name, None, source.place)  # it is as it was
+        else:
+            self._rename(value, (hash((key, source.name)), 0), _same_as(source), place)
+
+    def _rename(self, value: Value, name: Name, recipe: Recipe | None, place: str) -> None:
+        with self.server.lock:
+            self.weights += (name[0] - value.key) * value.is_weight
+            (value.key, value.generation), value.recipe, value.place = name, recipe, place
+            value.written, value.written_in = self._record() if value.shared else None, self.generation
+        if recipe is not None:
+            self._derived[id(value)] = value
+        elif value.shared:
+            self._derived.pop(id(value), None)
+
+    # Writes by the engine
+
+    def before_write(self, label: str) -> None:
+        """Every rank calls it before the engine changes weights or gradients, and `after_write` afterwards.
+
+        A rank waits for the others only if it has cause to think that one of them may be reading.
+        """
+        self.unpin()
+        waits = self._has_read or self.server.has_served or len(self._derived) > 0
+        mark = self._mark()
+        assert mark is not None
+        posts = mark(label, True if waits and not self.users_step_code else None)
+        self._has_read, self._last_read = False, None
+        if self.users_step_code or (posts is not None and all(post.note for post in posts)):
+            self.meet(label)
+        elif posts is not None:
+            for value in list(self._derived.values()):
+                if value.is_weight:
+                    raise one_rank_write_error(value.place)
+                self._keep_alone(value)
+        self._freed, self._writing = {}, True
+
+    def after_write(self) -> None:
+        with self.server.lock:
+            self._complete[self.generation + 1] = self._record()
+            self._complete.pop(self.generation - _EVENTS_KEPT, None)
+            self.generation, self._writing = self.generation + 1, False
+
+    # Roll calls
+
+    def meet(self, call: str) -> None:
+        if self.turns.roll is not None:
+            self.turns.roll.meet(call)
+        else:
+            self.after_roll_call(agreed=True)
+
+    def before_roll_call(self) -> int:
+        self.unpin()
+        self.on_roll_call()
+        self.turns.enter_roll_call()
+        # They must not be collected before the ranks have compared them.
+        self._listed = self.values()
+        return sum(value.key + value.generation * (not value.held) for value in self._listed) % _MODULUS
+
+    def after_roll_call(self, agreed: bool) -> None:
+        if not agreed:
+            self._settle_differences()
+        written = self._record() if self._derived else None
+        with self.server.lock:
+            for value in self._derived.values():
+                value.shared, value.recipe, value.depth = True, None, 0
+                value.written, value.written_in = written, self.generation
+                self._shared[id(value)] = ref(value)
+            self._derived.clear()
+            self._kept, self._freed, self._earlier, self._kept_bytes = {}, {}, {}, 0
+        self._listed, self._last_read = [], None
+        self.turns.forget()
+
+    def _settle_differences(self) -> None:
+        roll, values = self.turns.roll, self._listed
+        assert roll is not None
+        names = Counter((value.content.name, value.is_weight) for value in values)
+        everyone = roll.gather(names)
+        odd = [v for v in values if any(its[key := (v.content.name, v.is_weight)] != names[key] for its in everyone)]
+        problems = [str(one_rank_write_error(value.place)) for value in odd if value.is_weight and value.place]
+        for value in () if any(value.is_weight for value in odd) else odd:
+            try:
+                self._keep_alone(value)
+            except MissingShard as error:
+                problems.append(str(error))
+        if found := [problem for its in roll.gather(problems[:1]) for problem in its]:
+            raise MissingShard(found[0])
+
+    def _keep_alone(self, value: Value) -> None:
+        try:
+            self.make_whole(value, self.alone(value.content, may_come=False).clone())
+        except MissingShard as error:
+            if value.held and value.place:
+                raise
+            # No harm is done unless the user reads it.
+            self._shared.pop(id(value), None)
+            self._derived.pop(id(value), None)
+            value.shared, value.recipe, value.lost = False, None, str(error)
+
+    # Serving the other ranks
+
+    def _find(self, name: Name) -> tuple[Tensor, torch.Event | None] | None:
+        key, generation = name
+        if found := self._kept.get(name):
+            return found
+        values = (reference() for reference in list(self._shared.values()))
+        same_key = [value for value in values if value is not None and value.key == key]
+        for value in same_key:
+            if value.content.name == name:
+                return value.local, self._event(value)
+        if found := self._kept.get(name) or self._freed.get(name):
+            return found
+        # The engine overwrites nothing before a collective that the asker has yet to join. This host may be past that
+        # collective, but its device is not.
+        later = [(self.generation, value.local) for value in same_key if value.held]
+        for its_generation, local in [self._earlier[key]] if key in self._earlier else later:
+            if generation < its_generation:
+                return local, self._complete.get(generation)
+        return None
+
+    def _event(self, value: Value) -> torch.Event | None:
+        by_engine = value.held and value.written_in != self.generation
+        return self._complete.get(self.generation) if by_engine else value.written
+
+    def _record(self) -> torch.Event | None:
+        if self.turns.roll is None or self.ranks.device.type == "cpu":
+            return None
+        return torch.accelerator.current_stream(self.ranks.device).record_event()
+
+
+def _same_as(content: Content) -> Recipe:
+    return lambda whole: whole(content)

@@ -1,0 +1,106 @@
+"""Reading a whole tensor on one rank alone, with no collective that the others would have to match.
+
+Their threads send their shards through the host. That is slow, so it serves only where a collective cannot.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from stoke_lightning.distributed.places import users_place
+from stoke_lightning.distributed.turns import Turns, collectives_so_far
+from stoke_lightning.sharding.values import Content
+
+# The group's other messages have tag 0.
+_TAG = 1
+
+# Gives the shard of that name if this rank has it, and the event after which it may be read.
+Finder = Callable[[tuple[int, int]], tuple[Tensor, torch.Event | None] | None]
+
+
+class _Answer(IntEnum):
+    FOLLOWS = 0
+    NOT_YET = 1
+    NEVER = 2
+
+
+class MissingShard(RuntimeError):
+    """Another rank does not have its part of what this one reads."""
+
+
+def one_rank_write_error(place: str) -> MissingShard:
+    return MissingShard(
+        f"A sharded tensor was written at {place}, and not in the same way on every rank. Each rank holds a part of "
+        "it, so all must make that write, with the same values. Or write to a copy, such as `tensor.cpu().clone()`."
+    )
+
+
+class ShardServer:
+    def __init__(self, turns: Turns, rank: int, find: Finder) -> None:
+        self._turns, self._rank, self._find = turns, rank, find
+        # Held while a shard is found and copied, and by whoever is about to overwrite one.
+        self.lock = threading.RLock()
+        # Whether another rank has ever read alone.
+        self.has_served = False
+        if turns.roll is not None:
+            self._group, self._timeout = turns.roll.group, turns.roll.timeout
+            turns.mailbox.handlers["fetch"] = self._send
+
+    def fetch(self, content: Content, *, may_come: bool) -> Tensor:
+        """The whole tensor, flat, on the host. `may_come`: whether another rank may have yet to compute its part."""
+        with torch.inference_mode(False):
+            whole = torch.empty(content.layout.numel, dtype=content.dtype, device="cpu")
+        for rank, start, stop in (span for span in content.layout.spans if span.start < span.stop):
+            if rank != self._rank:
+                found = self._receive(rank, content, whole[start:stop], may_come)
+            elif found := (own := self._find(content.name)) is not None:
+                assert own is not None
+                whole[start:stop] = own[0]
+            if not found and content.place:
+                raise one_rank_write_error(content.place)
+            if not found:
+                raise MissingShard(
+                    f"Rank {self._rank} alone read a sharded tensor at {users_place()}, and rank {rank} had freed or "
+                    "overwritten its part by then. Read it on every rank, or in a hook such as `on_after_backward`."
+                )
+        return whole
+
+    def _receive(self, rank: int, content: Content, part: Tensor, may_come: bool) -> bool:
+        with torch.inference_mode(False):
+            answer = torch.zeros(1, dtype=torch.uint8, device="cpu")
+        start = time.monotonic()
+        while (waited := time.monotonic() - start) < self._timeout:
+            self._turns.mailbox.send(rank, "fetch", self._rank, self._turns.clock, collectives_so_far(), *content.name)
+            self._group.recv([answer], rank, _TAG).wait()
+            if int(answer) == _Answer.FOLLOWS:
+                self._group.recv([part.view(torch.uint8)], rank, _TAG).wait()
+            if int(answer) != _Answer.NOT_YET or not may_come:
+                break
+            time.sleep(min(waited / 8, 0.05))
+        return int(answer) == _Answer.FOLLOWS
+
+    def _send(self, asker: int, clock: int, collectives: int, key: int, generation: int) -> None:
+        self.has_served = True
+        # Before the search, since the main thread goes on.
+        is_ahead = self._turns.clock > clock or collectives_so_far() > collectives
+        with self.lock:
+            found = self._find((key, generation))
+            shard = None if found is None else _host_copy(*found)
+        answer = _Answer.FOLLOWS if shard is not None else _Answer.NEVER if is_ahead else _Answer.NOT_YET
+        with suppress(RuntimeError):  # the asker is gone, which the main thread finds out too
+            self._group.send([torch.tensor([answer], dtype=torch.uint8, device="cpu")], asker, _TAG).wait()
+            if shard is not None:
+                self._group.send([shard.view(torch.uint8)], asker, _TAG).wait()
+
+
+def _host_copy(shard: Tensor, written: torch.Event | None) -> Tensor:
+    """Not on the compute stream, which may be behind a collective that waits for the asker."""
+    with nullcontext() if shard.is_cpu else torch.Stream(shard.device) as stream:
+        if stream is not None and written is not None:
+            stream.wait_event(written)
+        return shard.detach().to("cpu", copy=True)

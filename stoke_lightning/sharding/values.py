@@ -1,0 +1,97 @@
+"""The storage behind sharded tensors, and the names by which ranks know what it holds."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from stoke_lightning.sharding.layout import Layout
+
+if TYPE_CHECKING:
+    from stoke_lightning.sharding.ledger import Ledger
+
+# Computes a whole, flat tensor, given a function that gives the same of earlier contents.
+Recipe = Callable[[Callable[["Content"], Tensor]], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Content:
+    """What a value holds at one time. Ranks that have done the same to a tensor have the same `name` for the result."""
+
+    # A digest of the operations, and the number of the engine's writes that came before them.
+    name: tuple[int, int]
+    layout: Layout
+    dtype: torch.dtype
+    # For a result that the other ranks may not have computed.
+    recipe: Recipe | None = None
+    # The user's line that wrote it.
+    place: str = ""
+    # The `id` of the value that it was taken from.
+    holder: int = 0
+
+
+class Copy(Protocol):
+    """A whole copy of a weight, which an engine has while that is in use."""
+
+    def whole(self) -> Tensor | None:
+        """None if there is none now."""
+
+    def note_write(self, *, in_copy: bool) -> None:
+        """The shard has changed. Unless the copy has too, it is out of date."""
+
+
+class Value:
+    """This rank's shard of one tensor. All views of that tensor refer to it."""
+
+    # The engine writes the weights and gradients that it *holds*, so their names follow the count of its writes.
+    held = False
+    is_weight = False
+    # Whether all ranks are known to have this value.
+    shared = False
+    generation = 0
+    recipe: Recipe | None = None
+    # How many recipes this one builds on.
+    depth = 0
+    place = ""
+    copy: Copy | None = None
+    # A whole copy whose address the user has taken.
+    pinned: Tensor | None = None
+    # On a device, when the last write by the user is complete.
+    written: torch.Event | None = None
+    written_in = -1
+    # Within an optimizer's step: the rank that computes what needs this tensor whole.
+    owner: int | None = None
+    # Why it cannot be read any more.
+    lost: str | None = None
+    # The tensors that the user has made of it, by their `id`.
+    tensors: "WeakValueDictionary[int, Any] | None" = None
+
+    def __init__(self, ledger: "Ledger", layout: Layout, local: Tensor, key: int) -> None:
+        """`local` is flat and contiguous."""
+        self.ledger, self.layout, self.local, self.key = ledger, layout, local, key
+
+    @property
+    def content(self) -> Content:
+        name = self.key, self.ledger.generation if self.held else self.generation
+        return Content(name, self.layout, self.local.dtype, self.recipe, self.place, id(self))
+
+    def whole_here(self) -> Tensor | None:
+        """The whole tensor, flat, if this rank has it."""
+        if not self.layout.spans:
+            return self.local
+        return self.pinned if self.pinned is not None or self.copy is None else self.copy.whole()
+
+    def __del__(self) -> None:
+        self.ledger.drop(self)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def digest(value: Any) -> int:
+    """The same in every process, which `hash` of a string is not."""
+    text = repr(value).encode()
+    return zlib.crc32(text) << 28 ^ zlib.adler32(text)

@@ -1,0 +1,82 @@
+"""What `layer.weight` is while its unit is gathered: a plain, whole copy that stays in step with the parameter."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _LikeTensor(type(Tensor)):  # type: ignore[misc]
+    """`torch.compile` refuses a type that is not in its list of plain ones."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+def _of_parameter(name: str) -> property:
+    return property(lambda self: getattr(self.param, name), lambda self, value: setattr(self.param, name, value))
+
+
+class StandsForParameter:
+    """What belongs to the parameter, and not to its values, is the parameter's."""
+
+    param: Tensor
+    grad = _of_parameter("grad")
+    # A write through it would leave no trace on the copy.
+    data = _of_parameter("data")
+
+    @property
+    def requires_grad(self) -> bool:
+        return bool(torch._C.TensorBase.requires_grad.__get__(self))  # type: ignore[attr-defined]
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.param.requires_grad = value
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self.param.requires_grad_(requires_grad)
+        return self
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+        return self.param.register_post_accumulate_grad_hook(hook)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.param, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.param.__reduce_ex__(protocol)
+
+
+class _GatheredView(Tensor, metaclass=_LikeTensor):
+    """Operators take it as a plain tensor, at no cost. A write to it shows in the version of the weight."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    data = property(Tensor.detach, torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined, assignment]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.as_subclass(Tensor))
+
+
+class GatheredWeight(StandsForParameter, _GatheredView):  # type: ignore[misc]
+    pass
+
+
+def _keeping_track(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def view(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = method(self, *args, **kwargs)
+        if not torch.compiler.is_compiling() and type(result) is Tensor and result._base is not None:
+            result.__class__ = _GatheredView
+        return result
+
+    return view
+
+
+for _name in ("__getitem__", "view", "reshape", "flatten", "narrow", "select", "t", "transpose", "squeeze", "diagonal"):
+    setattr(_GatheredView, _name, _keeping_track(getattr(Tensor, _name)))

@@ -1,0 +1,119 @@
+"""Showing whole weights as the attributes of their modules. `parameters()` and `state_dict()` keep the parameters."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stoke_lightning.sharding.operations import write_back
+from stoke_lightning.strategies.units.autocast import AutocastWeight
+from stoke_lightning.strategies.units.choice import Slots
+from stoke_lightning.strategies.units.gathered import GatheredWeight
+
+
+class Placement:
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+        # The whole weights that the attributes show now, if any.
+        self.placed: dict[Tensor, Tensor] | None = None
+        # Whether the user has written to a shard since the engine last gathered it.
+        self.has_changed = False
+        self._versions: dict[Tensor, int] = {}
+
+    def place(self, weights: dict[Tensor, Tensor]) -> None:
+        if weights is self.placed:
+            return
+        self.take_edits()
+        self.placed, self._versions = weights, {param: weight._version for param, weight in weights.items()}
+        for param, weight in weights.items():
+            self.show(param, weight)
+
+    def show(self, param: Tensor, weight: Tensor) -> None:
+        if type(weight) is Tensor:
+            weight.__class__ = GatheredWeight
+        vars(weight)["param"] = param
+        for module, name in self._slots_of(param):
+            vars(module)[name] = weight
+            _tell_rnn(module, name, weight)
+
+    def unplace(self) -> None:
+        try:
+            self.take_edits()
+        finally:
+            for param in self.placed or ():
+                for module, name in self.slots[param]:
+                    if getattr(vars(module).get(name), "param", None) is param:
+                        del vars(module)[name]
+                        _tell_rnn(module, name, param)
+            self.placed = None
+
+    def _slots_of(self, param: Tensor) -> list[tuple[nn.Module, str]]:
+        """Pruning and parametrizations register a parameter under another name, in its module or below."""
+        slots = self.slots[param]
+        if any(module._parameters.get(name) is not param for module, name in slots):
+            modules = dict.fromkeys(inner for module, _ in slots for inner in module.modules())
+            found = [(module, name) for module in modules for name, its in module._parameters.items() if its is param]
+            self.slots[param] = found or slots
+            return found
+        return slots
+
+    def take_edits(self) -> None:
+        for param, weight in (self.placed or {}).items():
+            if weight._version != self._versions[param]:
+                self._take_edit(param, weight)
+
+    def _take_edit(self, param: Any, weight: Tensor) -> None:
+        self._versions[param] = weight._version
+        with torch.no_grad():
+            write_back(param.value, _values(weight))
+
+    def whole(self, param: Tensor) -> Tensor | None:
+        if (weight := (self.placed or {}).get(param)) is None:
+            return None
+        if weight._version != self._versions[param]:
+            self._take_edit(param, weight)
+        return _values(weight)
+
+    def note_write(self, param: Any, in_copy: bool) -> None:
+        self.has_changed = True
+        if (weight := (self.placed or {}).get(param)) is None:
+            return
+        if isinstance(weight, AutocastWeight):
+            weight.note_write()
+        if not in_copy:
+            placed, self.placed = self.placed, None  # so that it is not read from the copy
+            try:
+                _values(weight).copy_(param.value.ledger.read(param.value))
+            finally:
+                self.placed = placed
+
+
+@dataclass
+class PlacedCopy:
+    """Lets a sharded parameter use its placed weight, and keep that up to date."""
+
+    placement: Placement
+    param: Tensor
+
+    def whole(self) -> Tensor | None:
+        return self.placement.whole(self.param)
+
+    def note_write(self, *, in_copy: bool) -> None:
+        self.placement.note_write(self.param, in_copy)
+
+
+def _values(weight: Tensor) -> Tensor:
+    """Flat, in the parameter's type, and with a version counter of its own."""
+    if isinstance(weight, AutocastWeight):
+        return weight.in_type(torch.float32).view(-1)
+    values: Tensor = torch._C.TensorBase.data.__get__(weight)  # type: ignore[attr-defined]
+    return values.view(-1)
+
+
+def _tell_rnn(module: nn.Module, name: str, weight: Tensor) -> None:
+    """An RNN keeps a list of its weights. Left to notice by itself, it would have cuDNN keep a whole copy of them."""
+    if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
+        index = module._flat_weights_names.index(name)
+        module._flat_weights[index], module._flat_weight_refs[index] = weight, weakref.ref(weight)  # type: ignore
