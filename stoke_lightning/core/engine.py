@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.core.casting import Casting, CastModule
+from stoke_lightning.core.embeddings import follow_max_norms
 from stoke_lightning.core.names import plain_parameters
 from stoke_lightning.core.optimizers import state_values
 from stoke_lightning.core.shards import Shard, ShardView
@@ -22,7 +23,7 @@ from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.sharding.closing import gather_kept_tensors, release_views
 from stoke_lightning.sharding.layout import Replicated
 from stoke_lightning.sharding.ledger import Ledger
-from stoke_lightning.sharding.tensor import ShardedTensor, make_plain
+from stoke_lightning.sharding.tensor import ShardedTensor, make_plain, prepare_torch
 
 
 class Engine:
@@ -48,6 +49,8 @@ class Engine:
         self.wrapped = False
         # Whether the module has other, whole parameters for a while, which forward must use as they are.
         self.aside = False
+        # Whether the user's training step is running.
+        self.in_forward = False
         # Closed when the engine lets go of the module, with no collective. Also after half a `wrap`.
         self.until_release = ExitStack()
 
@@ -84,7 +87,9 @@ class Engine:
             if shard.master is not None and shard.has_own_master:
                 shard.master.data = shard.master.data.cpu()  # only checkpoints and `unwrap` read it
         if self.view.sharded:
+            prepare_torch()
             self.ledger.after_write()
+        self._max_norms = follow_max_norms(self, self.until_release) if self.turns.roll is not None else []
         self.wrapped = True
         RUNNING.add(self)
 
@@ -247,6 +252,7 @@ class Engine:
 
     def before_forward(self) -> None:
         """Called once before each training step of the user's."""
+        self.in_forward = True
 
     @property
     def awaits_forward(self) -> bool:
@@ -255,6 +261,7 @@ class Engine:
 
     def after_forward(self, backward_follows: bool) -> None:
         """Called when the user's training step has returned."""
+        self.in_forward = False
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Around forward and backward: gradients may stay on this rank."""
@@ -292,6 +299,13 @@ class Engine:
             self.ranks.broadcast(self.synced(self.module.named_buffers()))
 
     # Using the module outside training
+
+    def after_evaluation(self) -> None:
+        """Called on every rank when a validation, test or prediction loop has ended without an error."""
+        if self._max_norms:
+            self.ledger.meet("the end of an evaluation")
+        for max_norm in self._max_norms:
+            max_norm.settle()
 
     def take_edits(self) -> None:
         """Bring into the shards what the user has written to gathered copies of the weights."""

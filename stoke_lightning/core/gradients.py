@@ -3,9 +3,8 @@
 A plain `.grad` is this rank's own, and the gradient is its mean over ranks. A sharded one is reduced already.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 from weakref import ref
 
 import torch
@@ -19,25 +18,6 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 
 def is_reduced(shard: Shard, grad: Tensor | None) -> bool:
     return isinstance(grad, ShardedTensor) and grad.value.layout == shard.layout and grad.covers
-
-
-@contextmanager
-def without_users_hooks(tables: Iterable[dict[int, Any] | None]) -> Iterator[list[list[Callable[..., Any]]]]:
-    """Take the user's hooks out of torch's tables for a while. Yields those of each table, for the caller to run."""
-    users = [(table, {key: hook for key, hook in (table or {}).items() if not _is_ours(hook)}) for table in tables]
-    for table, hooks in users:
-        for key in hooks:
-            del table[key]  # type: ignore[union-attr]
-    try:
-        yield [[*hooks.values()] for _, hooks in users]
-    finally:
-        for table, hooks in users:
-            if table is not None:
-                table.update(hooks)
-
-
-def _is_ours(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("stoke_lightning.")
 
 
 class UsersGradients:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from stoke_lightning.core import norms
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.fusing import can_fuse, is_fused
-from stoke_lightning.core.gradients import UsersGradients, plain_backward_error, without_users_hooks
+from stoke_lightning.core.gradients import UsersGradients, plain_backward_error
+from stoke_lightning.core.hooks import without_users_hooks
 from stoke_lightning.core.optimizers import adopt_state, check_optimizer, may_read_loss
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, gradients

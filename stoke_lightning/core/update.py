@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.fusing import fused
-from stoke_lightning.core.gradients import without_users_hooks
+from stoke_lightning.core.hooks import without_users_hooks
 from stoke_lightning.core.masters import on_masters
 from stoke_lightning.core.optimizers import has_elementwise_kernel, is_torch_elementwise
 from stoke_lightning.core.shards import Shard

@@ -21,7 +21,7 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Post, Turns
 from stoke_lightning.sharding.layout import Layout, Replicated
 from stoke_lightning.sharding.server import MissingShard, ShardServer, one_rank_write_error
-from stoke_lightning.sharding.values import Content, Recipe, Value
+from stoke_lightning.sharding.values import Content, Recipe, SameAs, Value
 
 # Of old shards, and of recipes that build on each other. Past these, ranks compare their names at once.
 _MOST_KEPT_BYTES, _MOST_RECIPES = 64 * 2**20, 100
@@ -82,7 +82,7 @@ class Ledger:
         if self.lockstep:
             self.share(value)
         else:
-            self._rename(value, content.name, content.recipe or _same_as(content), content.place)
+            self._become_copy(value, content)
         return value
 
     def share(self, value: Value) -> Value:
@@ -216,16 +216,21 @@ class Ledger:
         if source is None:
             self._rename(value, (key, 0), None if value.shared else recipe, place)
         elif not value.held:
-            self._rename(value, source.name, source.recipe or _same_as(source), source.place)
-        elif source.holder == id(value) and source.name[1] == self.generation and source.recipe is None:
-            self._rename(value, source.name, None, source.place)  # it is as it was
+            self._become_copy(value, source)
+        elif source.origin == id(value) and source.name[1] == self.generation:  # it is as it was
+            is_own = not isinstance(source.recipe, SameAs) or source.recipe.content.name != source.name
+            self._rename(value, source.name, source.recipe if is_own else None, source.place)
         else:
-            self._rename(value, (hash((key, source.name)), 0), _same_as(source), place)
+            self._rename(value, (hash((key, source.name)), 0), SameAs(source), place)
+
+    def _become_copy(self, value: Value, content: Content) -> None:
+        self._rename(value, content.name, content.recipe or SameAs(content), content.place)
+        value.origin = content.origin
 
     def _rename(self, value: Value, name: Name, recipe: Recipe | None, place: str) -> None:
         with self.server.lock:
             self.weights += (name[0] - value.key) * value.is_weight
-            (value.key, value.generation), value.recipe, value.place = name, recipe, place
+            (value.key, value.generation), value.recipe, value.place, value.origin = name, recipe, place, 0
             value.written, value.written_in = self._record() if value.shared else None, self.generation
         if recipe is not None:
             self._derived[id(value)] = value
@@ -345,7 +350,3 @@ class Ledger:
         if self.turns.roll is None or self.ranks.device.type == "cpu":
             return None
         return torch.accelerator.current_stream(self.ranks.device).record_event()
-
-
-def _same_as(content: Content) -> Recipe:
-    return lambda whole: whole(content)

@@ -29,6 +29,8 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     if (op.is_view or torch.Tag.inplace_view in op.tags) and isinstance(args[0], View):
         return _view(op, args, kwargs)
+    if torch.Tag.inplace_view in op.tags:  # a plain tensor takes the memory of a sharded one
+        return op(*map_leaves(lambda view: view.whole().clone(), View, args), **kwargs)
     call = Call(op, args, kwargs)
     if base_name(op) in _BY_SHAPE:
         return _by_shape(call)
@@ -129,7 +131,13 @@ def _on_whole_tensors(call: Call) -> Any:
     in_place = {value for value in written if value.whole_here() is not None}
     with torch.inference_mode(False):
         wholes |= {value: wholes[value].clone() for value in written if value not in in_place}
-    result = call.run(lambda tensor: tensor.within(wholes[tensor.value]) if isinstance(tensor, View) else tensor)
+    memory = {whole.untyped_storage()._cdata for whole in wholes.values()}
+
+    def own(result: Tensor) -> Tensor:
+        """A few operators return a view without saying so."""
+        return result.clone() if result.layout == torch.strided and result.untyped_storage()._cdata in memory else result
+
+    result = call.run(lambda tensor: tensor.within(wholes[tensor.value]) if isinstance(tensor, View) else tensor, own)
     for index, value in enumerate(value for value in written if value.layout.spans):
         if value.shared:
             _store(value, wholes[value], key + index, in_copy=value in in_place and value.pinned is None)

@@ -117,8 +117,20 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
 
 View.kind = ShardedTensor
-# Or `clip_grad_norm_` would take one norm at a time, each with its collective.
-_foreach_utils._foreach_supported_types += [ShardedTensor, ShardedParameter]
+
+
+@cache
+def prepare_torch() -> None:
+    """Before the first sharded tensor is made. Nothing changes for plain ones."""
+    # Or `clip_grad_norm_` would take one norm at a time, each with its collective.
+    _foreach_utils._foreach_supported_types.extend([ShardedTensor, ShardedParameter])
+    # torch has no hook for `plain.data = sharded`, and would leave that tensor without memory.
+    data: Any = torch._C.TensorBase.data
+
+    def set_data(tensor: Tensor, new: Tensor) -> None:
+        data.__set__(tensor, new.plain() if isinstance(new, ShardedTensor) else new)
+
+    Tensor.data = property(data.__get__, set_data, doc=data.__doc__)  # type: ignore[assignment]
 
 
 def _describe(tensor: Tensor) -> str:

@@ -31,8 +31,18 @@ class Content:
     recipe: Recipe | None = None
     # The user's line that wrote it.
     place: str = ""
-    # The `id` of the value that it was taken from.
-    holder: int = 0
+    # The `id` of the weight or gradient that it is, or is a copy of.
+    origin: int = 0
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """The recipe of a copy."""
+
+    content: Content
+
+    def __call__(self, whole: Callable[[Content], Tensor]) -> Tensor:
+        return whole(self.content)
 
 
 class Copy(Protocol):
@@ -58,6 +68,7 @@ class Value:
     # How many recipes this one builds on.
     depth = 0
     place = ""
+    origin = 0
     copy: Copy | None = None
     # A whole copy whose address the user has taken.
     pinned: Tensor | None = None
@@ -78,7 +89,7 @@ class Value:
     @property
     def content(self) -> Content:
         name = self.key, self.ledger.generation if self.held else self.generation
-        return Content(name, self.layout, self.local.dtype, self.recipe, self.place, id(self))
+        return Content(name, self.layout, self.local.dtype, self.recipe, self.place, id(self) if self.held else self.origin)
 
     def whole_here(self) -> Tensor | None:
         """The whole tensor, flat, if this rank has it."""

@@ -193,7 +193,7 @@ class StokeStrategy(CheckpointingStrategy):
 
     def teardown(self) -> None:
         self.model = self.lightning_module
-        self._stop_evaluating()
+        self._evaluation.close()
         # First, since gathering the masters needs the module on its device.
         with self.until_teardown:
             self.precision_plugin.teardown()
@@ -263,6 +263,7 @@ class StokeStrategy(CheckpointingStrategy):
 
     def _stop_evaluating(self) -> None:
         self._evaluation.close()
+        self.engine.after_evaluation()
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluating
     on_validation_end = on_test_end = on_predict_end = _stop_evaluating

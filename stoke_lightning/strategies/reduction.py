@@ -84,7 +84,7 @@ class SendQueue:
     def on_gradient(self, param: Tensor) -> None:
         if self._waiting is None:
             return
-        if param in self._ready and param not in self._waiting:
+        if param in self._ready and not any(param is other for other in self._waiting):
             raise RuntimeError(
                 f"{self.names[param]!r} got more gradients in this backward pass than in the first, and was sent "
                 "too soon. Checkpoint activations with use_reentrant=False, or pass find_unused_parameters=True."
@@ -125,11 +125,13 @@ class WindowEngine(Engine):
             self._mid_window = before
 
     def before_forward(self) -> None:
+        super().before_forward()
         if self._buffers_changed:
             self._buffers_changed = False
             self.sync_buffers()
 
     def after_forward(self, backward_follows: bool) -> None:
+        super().after_forward(backward_follows)
         self._buffers_changed = not self._mid_window
 
 

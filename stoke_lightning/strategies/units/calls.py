@@ -8,24 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stoke_lightning.core.hooks import ModuleHook
 from stoke_lightning.strategies.units.lending import Lender
 from stoke_lightning.strategies.units.schedule import Schedule
 from stoke_lightning.strategies.units.unit import Unit
-
-
-def nothing(*_: Any) -> None:
-    """What our hooks are in a copy of the module, whose parameters act as whole by themselves."""
-
-
-class _Hook:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = torch.compiler.disable(function)
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
-
-    def __reduce__(self) -> Any:
-        return partial, (nothing,)
 
 
 class Calls:
@@ -55,8 +41,10 @@ class Calls:
 
     def _hook(self, module: nn.Module, before: Callable[[], None], after: Callable[[Any], Any]) -> None:
         # Outermost, since the user's own hooks may read the weights.
-        self._hooks.enter_context(module.register_forward_pre_hook(_Hook(lambda *_: before()), prepend=True))
-        self._hooks.enter_context(module.register_forward_hook(_Hook(lambda *call: after(call[-1])), always_call=True))
+        self._hooks.enter_context(module.register_forward_pre_hook(ModuleHook(lambda *_: before()), prepend=True))
+        self._hooks.enter_context(
+            module.register_forward_hook(ModuleHook(lambda *call: after(call[-1])), always_call=True)
+        )
 
     def _gather(self, unit: Unit) -> None:
         """Within a training step the engine gathers it, if all ranks call it."""

@@ -55,7 +55,7 @@ class _GatheredView(Tensor, metaclass=_LikeTensor):
     """Operators take it as a plain tensor, at no cost. A write to it shows in the version of the weight."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    data = property(Tensor.detach, torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined, assignment]
+    data = property(Tensor.detach, lambda view, new: Tensor.data.__set__(view, new))  # type: ignore
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)

@@ -1,0 +1,44 @@
+"""Our hooks and the user's, in torch's tables."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def nothing(*_: Any) -> None:
+    """What our hooks are in a copy of the module."""
+
+
+class ModuleHook:
+    """It is not compiled, and does not follow its module into a copy or a file."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = torch.compiler.disable(function)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> Any:
+        return partial, (nothing,)
+
+
+@contextmanager
+def without_users_hooks(tables: Iterable[dict[int, Any] | None]) -> Iterator[list[list[Callable[..., Any]]]]:
+    """Take the user's hooks out of torch's tables for a while. Yields those of each table, for the caller to run."""
+    users = [(table, {key: hook for key, hook in (table or {}).items() if not _is_ours(hook)}) for table in tables]
+    for table, hooks in users:
+        for key in hooks:
+            del table[key]  # type: ignore[union-attr]
+    try:
+        yield [[*hooks.values()] for _, hooks in users]
+    finally:
+        for table, hooks in users:
+            if table is not None:
+                table.update(hooks)
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("stoke_lightning.")
