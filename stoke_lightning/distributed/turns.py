@@ -10,7 +10,6 @@ import json
 import secrets
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,7 +22,9 @@ from stoke_lightning.distributed.roll_call import RollCall
 ROLL_CALL = "a call that needs all ranks"
 # How long a rank waits for a turn, and how long before it asks the others' threads.
 _TURN_SECONDS, _ASK_SECONDS = 2, 0.002
-_CALLED_OFF = "called off"
+_ASK_AGAIN_SECONDS = 0.25
+# In place of a rank's entry: a turn is off for all, a mark cannot be reached by that rank, or it has stopped waiting.
+_CALLED_OFF, _CANNOT_COME, _GONE = "called off", "cannot come", "gone"
 _MARK = -1
 _MARKS_KEPT = 4096
 _MARKS_IN_A_ROUND = 2**32
@@ -75,22 +76,28 @@ class Turns:
                 self._store.set("closed", "")
             self.mailbox.close()
 
-    def mark(self, label: str, note: Any = None) -> list[Post] | None:
-        """Pass a mark. With a `note`, which JSON must be able to hold, wait for what every rank does here."""
+    def mark(self, label: str, note: Any = None, *, optional: bool = False) -> list[Post] | None:
+        """Pass a mark. With a `note`, which JSON must be able to hold, wait for what every rank does here.
+
+        A rank that is in a collective which this one has yet to reach cannot come. That is an error, unless the mark is
+        `optional`: then it does not count, and the list is empty.
+        """
         self._advance(self.clock + 1, label if note is None else None)
         if note is None:
             return None
         if self.roll is None:
             return [Post(0, label, note, "")]
-        deadline = time.monotonic() + self.roll.timeout
-
-        def check_time(key: str) -> None:
-            if time.monotonic() > deadline:
-                raise dist.DistError(f"A rank waited in {label}, at {users_place()}, and some rank did not come.")
-
-        entries = self._collect(_MARK, [self.roll.rank, label, note, users_place()], check_time)
-        assert entries is not None
-        return sorted(Post(*entry) for entry in entries)
+        entries = self._collect(_MARK, [label, note, users_place()], self.roll.timeout)
+        if entries is not None:
+            return [Post(rank, *entry) for rank, entry in enumerate(entries)]
+        if not optional:
+            raise dist.DistError(
+                f"Rank {self.roll.rank} waited in {label}, at {users_place()}, and some rank did not come: it is in a "
+                "collective that this one has not made, has left the run, or is stuck."
+            )
+        with self._lock:
+            self.clock, self.apart = self.clock - 1, True
+        return []
 
     def enter_roll_call(self) -> None:
         """It is a mark too, after which the clocks are equal whatever came before."""
@@ -106,17 +113,11 @@ class Turns:
         if self.apart:
             return None
         number, self._taken = self._taken, self._taken + 1
-        deadline = time.monotonic() + patience * _TURN_SECONDS
-
-        def check_time(key: str) -> None:
-            if time.monotonic() > deadline:
-                self._post(key, _CALLED_OFF)
-
         # A host runs ahead of its device, so it may have passed a collective that another has yet to reach.
-        entries = self._collect(number, [self.roll.rank, wish, collectives_so_far(), state], check_time)
+        entries = self._collect(number, [wish, collectives_so_far(), state], patience * _TURN_SECONDS)
         self._asked.discard((self.clock, number))
-        self.apart = entries is None or len({tuple(entry[2:]) for entry in entries}) > 1
-        return None if entries is None or self.apart else [entry[1] for entry in sorted(entries)]
+        self.apart = entries is None or len({tuple(entry[1:]) for entry in entries}) > 1
+        return None if entries is None or self.apart else [entry[0] for entry in entries]
 
     def forget(self, but: str = "") -> None:
         """All ranks are past the earlier turns."""
@@ -136,50 +137,66 @@ class Turns:
         for question in due:
             self._answer(*question)
 
-    def _collect(self, number: int, entry: list[Any], check_time: Callable[[str], None]) -> list[Any] | None:
-        """The store orders the entries, so all ranks agree on whether the turn was called off before it was full."""
+    def _collect(self, number: int, entry: list[Any], seconds: float) -> list[Any] | None:
+        """Each rank's entry. The store orders what they post, so all agree on whether it was ever complete."""
         assert self.roll is not None
-        key, start, size = f"turn/{self.clock}/{number}", time.monotonic(), self.roll.size
+        rank, size, key, start = self.roll.rank, self.roll.size, f"turn/{self.clock}/{number}", time.monotonic()
         self._post(key, entry)
-        asks = None
+        next_question, gives_up = _ASK_SECONDS, False
         while True:
-            lines = self._store.get(key).splitlines()[:size]
-            if asks is None and (asks := json.loads(lines[0]) == entry):
-                self._made.append(key)
-            if json.dumps(_CALLED_OFF).encode() in lines:
+            entries: dict[int, Any] = {}
+            is_hopeless = False
+            for poster, posted in map(json.loads, self._store.get(key).splitlines()):
+                if posted == _CALLED_OFF:
+                    return None
+                if posted == _GONE:
+                    del entries[poster]
+                elif posted != _CANNOT_COME:
+                    entries[poster] = posted
+                is_hopeless = (is_hopeless and poster != rank) or posted == _CANNOT_COME
+                if len(entries) == size:
+                    self.forget(but=key)
+                    self._made = [key] if next(iter(entries)) == rank else []
+                    return [entries[its] for its in range(size)]
+            if gives_up:
                 return None
-            if len(lines) == size:
-                self.forget(but=key)
-                return [json.loads(line) for line in lines]
-            if (waited := time.monotonic() - start) > _ASK_SECONDS and asks:
-                asks = False
-                for rank in set(range(size)) - {self.roll.rank}:
-                    self.mailbox.send(rank, "turn", self.clock, number)
-            if waited > _TURN_SECONDS and number == _MARK and self._store.check(["closed"]):
-                raise dist.DistError(f"Rank {self.roll.rank} waited in {entry[1]}, and some rank has left the run.")
-            check_time(key)
+            waited = time.monotonic() - start
+            if waited > next_question and next(iter(entries)) == rank:
+                next_question, self._made = waited + _ASK_AGAIN_SECONDS, list({*self._made, key})
+                for other in set(range(size)) - entries.keys():
+                    self.mailbox.send(other, "turn", self.clock, number, collectives_so_far())
+            if (
+                gives_up := is_hopeless
+                or waited > seconds
+                or (waited > _TURN_SECONDS and self._store.check(["closed"]))
+            ):
+                self._post(key, _GONE if number == _MARK else _CALLED_OFF)
             time.sleep(min(waited / 8, 0.01))  # the store's own `wait` logs a warning when its time is up
 
     def _post(self, key: str, entry: Any) -> None:
-        self._store.append(key, json.dumps(entry) + "\n")
+        if (roll := self.roll) is not None:
+            self._store.append(key, json.dumps([roll.rank, entry]) + "\n")
 
     # On behalf of a rank that did not wait
 
     def _is_past(self, clock: int, number: int) -> bool:
         return self.clock >= clock if number == _MARK else self.clock > clock
 
-    def _on_question(self, clock: int, number: int) -> None:
+    def _on_question(self, clock: int, number: int, collectives: int) -> None:
+        is_ahead = collectives_so_far() > collectives  # before the clock is read, since the main thread goes on
         with self._lock:
-            if not self._is_past(clock, number):
+            if not (is_past := self._is_past(clock, number)):
                 self._asked.add((clock, number))
-                return
-        self._answer(clock, number)
+        if is_past:
+            self._answer(clock, number)
+        elif is_ahead and self._store.check([key := f"turn/{clock}/{number}"]):
+            self._post(key, _CANNOT_COME if number == _MARK else _CALLED_OFF)
 
     def _answer(self, clock: int, number: int) -> None:
         key, (passed, label) = f"turn/{clock}/{number}", self._passed[clock % _MARKS_KEPT]
-        if (roll := self.roll) is None or not self._store.check([key]):
+        if not self._store.check([key]):
             return
         if number != _MARK:
             self._post(key, _CALLED_OFF)
         elif passed != clock or label is not None:
-            self._post(key, [roll.rank, label if passed == clock else ROLL_CALL, None, ""])
+            self._post(key, [label if passed == clock else ROLL_CALL, None, ""])

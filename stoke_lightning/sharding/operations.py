@@ -135,7 +135,9 @@ def _on_whole_tensors(call: Call) -> Any:
 
     def own(result: Tensor) -> Tensor:
         """A few operators return a view without saying so."""
-        return result.clone() if result.layout == torch.strided and result.untyped_storage()._cdata in memory else result
+        return (
+            result.clone() if result.layout == torch.strided and result.untyped_storage()._cdata in memory else result
+        )
 
     result = call.run(lambda tensor: tensor.within(wholes[tensor.value]) if isinstance(tensor, View) else tensor, own)
     for index, value in enumerate(value for value in written if value.layout.spans):

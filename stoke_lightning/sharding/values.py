@@ -89,7 +89,9 @@ class Value:
     @property
     def content(self) -> Content:
         name = self.key, self.ledger.generation if self.held else self.generation
-        return Content(name, self.layout, self.local.dtype, self.recipe, self.place, id(self) if self.held else self.origin)
+        return Content(
+            name, self.layout, self.local.dtype, self.recipe, self.place, id(self) if self.held else self.origin
+        )
 
     def whole_here(self) -> Tensor | None:
         """The whole tensor, flat, if this rank has it."""

@@ -39,7 +39,7 @@ class ReducedGradients:
         self._earlier: dict[Shard, ShardedTensor] = {}
 
     @contextmanager
-    def setting_aside(self) -> Iterator[list[Tensor]]:
+    def setting_aside(self) -> Iterator[set[Tensor]]:
         """Around a backward pass or a reduction. Yields the parameters that have a reduced gradient from before."""
         for value in self._lent:
             value.local = value.local.clone()
@@ -51,7 +51,7 @@ class ReducedGradients:
                 if reduced:
                     self._earlier[shard] = grad
         try:
-            yield [shard.param for shard in self._earlier]
+            yield {shard.param for shard in self._earlier}
         finally:
             while self._earlier:
                 self._put_back(*self._earlier.popitem())

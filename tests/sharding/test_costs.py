@@ -1,14 +1,16 @@
 """What code on sharded tensors adds to a step's collectives and to its memory."""
 
 import weakref
+from collections import Counter
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn.utils import clip_grad_norm_
 
-from stoke_lightning.distributed.turns import Turns
+from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.turns import Turns, collectives_so_far
 from stoke_lightning.sharding.ledger import Ledger
-from tests.support.traffic import RecordsTraffic
 from tests.support.training import SHARDED, make_trainer
 from tests.support.users import User
 
@@ -31,18 +33,19 @@ class Clips(User):
 
 def calls_in_a_step(strategy, kind):
     """Of the device's collectives, of the hosts' roll calls, and of agreements through the store."""
-    traffic, turns = RecordsTraffic(), []
+    counts, starts = Counter(), []
 
-    def collect(self, *args, original=Turns._collect):
-        turns.append(len(traffic.batches))
-        return original(self, *args)
+    def counted(kind, original):
+        return lambda *args: (counts.update([kind]), original(*args))[1]
+
+    def note(*_):
+        starts.append(torch.tensor([collectives_so_far(), counts["roll calls"], counts["turns"]]))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Turns, "_collect", collect)
-        make_trainer(strategy, callbacks=[traffic], max_epochs=2).fit(kind())
-    sizes = [size for sizes in traffic.batches[5].values() for size in sizes]
-    roll_calls = traffic.batches[5]["send"].count(136)
-    return len(sizes) - roll_calls, roll_calls, turns.count(6)
+        patch.setattr(Turns, "_collect", counted("turns", Turns._collect))
+        patch.setattr(RollCall, "_round", counted("roll calls", RollCall._round))
+        make_trainer(strategy, callbacks=[LambdaCallback(on_train_batch_start=note)]).fit(kind())
+    return tuple((starts[6] - starts[5]).tolist())
 
 
 @pytest.mark.parametrize("strategy", SHARDED[1:])

@@ -52,7 +52,8 @@ RESULTS = [
     lambda t, u: t.flip(-1) if t.ndim else -t,
 ]
 READS = [
-    *(torch.sum, torch.mean, torch.max, torch.min, torch.norm, torch.clone, torch.numel, torch.Tensor.tolist),
+    *(torch.sum, torch.mean, torch.max, torch.min, torch.norm, torch.clone, torch.numel),
+    lambda t: t.tolist(),
     lambda t: torch.linalg.vector_norm(t, float("inf")),
     lambda t: t.abs().norm(1),
     lambda t: t.amin(tuple(range(t.ndim)), keepdim=True),

@@ -407,6 +407,8 @@ class GeneratesLongerOnOneRank(User):
         loss = self.loss(rows)
         if rank() == 0 and self.global_step % 2:
             self.see("with gradients", generate(self.net, 1))
+        if self.global_step > 3 and self.trainer.world_size > 1:
+            dist.all_reduce(torch.ones(1, device=self.device))
         return loss
 
 
@@ -435,7 +437,7 @@ class ReadsWhileTheOthersWait(User):
     def on_train_end(self):
         if rank() == 0:
             self.see("array", self.net.blocks[0].fc.weight.detach().cpu().numpy().tolist())
-        if dist.is_initialized():
+        if self.trainer.world_size > 1:
             dist.barrier()
 
 

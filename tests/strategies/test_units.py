@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import full_weights
 from stoke_lightning.strategies.units.choice import assign_parameters, choose_blocks
 from tests.strategies.test_lifecycle import assert_plain
-from tests.strategies.test_settings import WINDOWS, SeesRounding, compare, fails
+from tests.strategies.test_settings import WINDOWS, SeesRounding, compare
 from tests.support.oracle import Net, Recipe, Reference, global_batches, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import (
@@ -197,14 +197,10 @@ class Stacked(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
-def fit_stack(strategy, loss, settings=None, message=None):
+def fit_stack(strategy, loss, settings=None):
     model, trainer = Stacked(loss), make_trainer(strategy, None, Recipe(accumulate=2, epochs=1), settings)
-    if message is None:
-        trainer.fit(model, my_batches(6))
-        return snapshot(model.net)
-    with pytest.raises(RuntimeError, match=message):
-        trainer.fit(model, my_batches(6))
-    return trainer.global_step
+    trainer.fit(model, my_batches(6))
+    return snapshot(model.net)
 
 
 WAYS_TO_USE_BLOCKS = [
@@ -256,14 +252,12 @@ def a_penalty_on_parameters(net, rows):
     return net(net.first(rows)).mean() + sum(param.square().sum() for param in net.parameters())
 
 
-def blocks_by_rank(net, rows):
-    return net.blocks[2 * rank()](net.first(rows)).mean()
-
-
 def a_change_after_the_gather(net, rows):
     hidden = net.first(rows)
-    next(net.first.parameters()).data.mul_(0.5)
-    return net.first(hidden).mean()
+    hidden = net.blocks[0](hidden)
+    for param in (*net.first.parameters(), *net.blocks[0].parameters()):
+        param.data.mul_(0.5)
+    return net.blocks[0](net.first(hidden)).mean()
 
 
 def a_change_to_a_gathered_weight(net, rows):
@@ -272,52 +266,28 @@ def a_change_to_a_gathered_weight(net, rows):
 
 
 def a_copy(net, rows):
-    return copy.deepcopy(net.blocks[0])(rows).mean()
+    return (copy.deepcopy(net)(net.first(rows)) + copy.deepcopy(net.first)(rows)).square().mean()
 
 
 def a_weight_outside_its_unit(net, rows):
     return (net.first(rows) @ net.blocks[0][2].weight).mean()
 
 
-def a_saved_state_dict(net, rows):
-    net.state_dict()
-
-
 @pytest.mark.parametrize(
-    ("loss", "message", "steps"),
+    "loss",
     [
-        (a_penalty_on_parameters, "depends on 'net.*only a piece.*through `parameters", 0),
-        (a_change_after_the_gather, "'net.first.weight' was changed while it was gathered", 0),
-        (a_change_to_a_gathered_weight, "'net.first.weight' was changed while it was gathered", 0),
-        (a_copy, "Sequential was copied while it held pieces.*full_weights", 0),
-        (a_weight_outside_its_unit, "whole only within its own call.*`units`", 0),
-        (blocks_by_rank, "Ranks called different units", 0),
-        (a_saved_state_dict, "would give this rank's pieces.*full_weights", 0),
+        a_penalty_on_parameters,
+        a_change_after_the_gather,
+        a_change_to_a_gathered_weight,
+        a_copy,
+        a_weight_outside_its_unit,
     ],
 )
+@pytest.mark.parametrize("stays_gathered", [False, True])
 @pytest.mark.parametrize("strategy", FSDP)
-def test_what_would_be_silently_wrong_is_an_error(run, strategy, loss, message, steps):
-    assert run(fit_stack, strategy, loss, message=message) == [steps, steps]
-
-
-class CallsInAHook(Model):
-    def on_train_batch_end(self, outputs, batch, index):
-        self.net(*batch[:2])
-
-
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
-def test_a_call_outside_a_step_names_full_weights(run, strategy):
-    run(fails, strategy, CallsInAHook, RuntimeError, "Embedding was called outside.*full_weights")
-
-
-class CallsAfterValidation(Model):
-    def on_validation_epoch_end(self):
-        self.net(*global_batches(1)[0][:2])
-
-
-def test_without_whole_weights_that_holds_for_evaluation_hooks_too(run):
-    settings = {"gather_weights": False}
-    run(fails, "stoke_fsdp", CallsAfterValidation, RuntimeError, "Linear was called outside", settings=settings)
+def test_parameters_used_and_changed_within_a_step(run, strategy, stays_gathered, loss):
+    settings = {"reshard_after_forward": not stays_gathered, "no_sync": stays_gathered}
+    assert_matches(plain_loop(loss), run(fit_stack, strategy, loss, settings))
 
 
 class SwapsWeights(Model):
@@ -490,7 +460,9 @@ def test_fairscales_divide_factors(ranks, name, expected):
 
 def hybrid(size, path):
     recipe, held = Recipe("AdamW", clip=0.5), []
-    look = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda _, m: held.append(m.net.head.weight.numel()))
+    look = L.pytorch.callbacks.LambdaCallback(
+        on_train_end=lambda _, m: held.append(m.net.head.weight.value.local.numel())
+    )
     trainer = make_trainer("stoke_fsdp", None, recipe, {"shard_group_size": size}, max_epochs=1, callbacks=[look])
     trainer.fit(Model(recipe))
     trainer.save_checkpoint(path)

@@ -195,10 +195,11 @@ class Stage3Engine(Configured, UnitEngine):
         # DeepSpeed made its masters from the rounded weights.
         return zero.fp32_partitioned_groups_flat[group].data[start : start + exact.numel()].copy_(exact)
 
-    def forget_gathered(self, holder: Any) -> None:
-        with _without_waits():
-            _offload_of(holder.engine).partition_all_parameters()
-        holder.free()
+    def after_writes(self, changed: list[Any]) -> None:
+        for holder in changed:
+            with _without_waits():
+                _offload_of(holder.engine).partition_all_parameters()
+            holder.free()
 
     def begin_forward(self) -> None:
         for engine in self.engines.values():

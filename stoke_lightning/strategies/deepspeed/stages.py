@@ -25,19 +25,27 @@ class _WholeWeights(Configured, HookedEngine):
         for param in self.module.parameters():
             if self.takes(param):
                 by_type.setdefault(param.dtype, []).append(param)
-                self.until_release.callback(_restore_attributes, param, dict(vars(param)))
         for dtype, params in by_type.items():
             config = engine_config(self.config, dtype, sum(param.numel() for param in params))
+            before = {param: dict(vars(param)) for param in params}
             # A list, so that DeepSpeed neither casts the user's module nor hooks it.
             self.engines[dtype] = start_engine(nn.ParameterList(params), config, self.ranks.device, self.until_release)
+            for param, attributes in before.items():
+                _keep_only_numbers(param, attributes)
+                self.until_release.callback(_restore_attributes, param, attributes)
         self.watch_gradients()
 
     def takes(self, param: Tensor) -> bool:
         return param.is_floating_point() or param.requires_grad
 
 
+def _keep_only_numbers(param: Tensor, attributes: dict[str, Any]) -> None:
+    """DeepSpeed adds methods and its process group to a parameter, which could then not be pickled."""
+    for name in [name for name, value in vars(param).items() if name not in attributes and not isinstance(value, int)]:
+        del vars(param)[name]
+
+
 def _restore_attributes(param: Tensor, attributes: dict[str, Any]) -> None:
-    """DeepSpeed adds methods to a parameter, which could not be pickled."""
     vars(param).clear()
     vars(param).update(attributes)
 
@@ -114,7 +122,7 @@ class PartitionedEngine(_WholeWeights):
         self._places.put_back()
         super().backward(run)
 
-    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[list[Tensor]]:
+    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[set[Tensor]]:
         return self._gradients.setting_aside()
 
     def send(self, param: Tensor) -> None:

@@ -147,8 +147,9 @@ class FairScaleFSDPEngine(UnitEngine):
         self.top = FullyShardedDataParallel(modules, **{**self._arguments, "flatten_parameters": False})
         self.top._lazy_init()
 
-    def forget_gathered(self, holder: Any) -> None:
-        holder.free()
+    def after_writes(self, changed: list[Any]) -> None:
+        for holder in changed:
+            holder.free()
         self.top._wait_for_previous_optim_step()
 
     def begin_forward(self) -> None:

@@ -151,8 +151,9 @@ class FSDPEngine(UnitEngine):
         self.top = self._state = None
         self._memory.release()
 
-    def forget_gathered(self, holder: Any) -> None:
-        holder.module.reshard()
+    def after_writes(self, changed: list[Any]) -> None:
+        for holder in changed:
+            holder.module.reshard()
         if self.ranks.device.type != "cpu":
             for stream in (self._state._comm_ctx.all_gather_copy_in_stream, self._state._comm_ctx.all_gather_stream):
                 stream.wait_stream(torch.accelerator.current_stream())

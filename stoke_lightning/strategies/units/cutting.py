@@ -53,8 +53,8 @@ class CuttingEngine(WindowEngine):
     def start(self) -> None:
         """Called once all holders are made."""
 
-    def forget_gathered(self, holder: Holder) -> None:
-        """Within a step, the user has written to these shards, on the compute stream. It must gather them anew."""
+    def after_writes(self, changed: list[Any]) -> None:
+        """Within a step, the user has written to shards, on the compute stream. These holders must be gathered anew."""
 
     def _join_call(self, name: str) -> None:
         """Take part in the gather of a unit that only other ranks call."""
@@ -86,7 +86,7 @@ class CuttingEngine(WindowEngine):
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
         self._schedule = Schedule(self.turns, self._join_call)
-        self._pass = Pass(self._schedule, self.forget_gathered)
+        self._pass = Pass(self._schedule, self.after_writes)
         self._autocast = Autocast()
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}

@@ -91,6 +91,8 @@ class UnitEngine(CuttingEngine):
         root = self.units[0]
         with torch.inference_mode(False), torch.enable_grad():
             self.ledger.unpin()
+            for unit in (unit for unit in self.units if unit.has_changed):
+                unit.note_contents()
             self.begin_forward()
             root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
 

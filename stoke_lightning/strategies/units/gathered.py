@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 class _LikeTensor(type(Tensor)):  # type: ignore[misc]
@@ -28,6 +29,11 @@ class StandsForParameter:
     grad = _of_parameter("grad")
     # A write through it would leave no trace on the copy.
     data = _of_parameter("data")
+
+    @property
+    def _is_param(self) -> bool:
+        """What `isinstance(weight, nn.Parameter)` asks. `torch.compile` must not take it for a tensor that lasts."""
+        return not is_in_torch_dispatch_mode() and torch._guards.TracingContext.try_get() is None
 
     @property
     def requires_grad(self) -> bool:

@@ -19,7 +19,7 @@ class Placement:
         # The whole weights that the attributes show now, if any.
         self.placed: dict[Tensor, Tensor] | None = None
         # Whether the user has written to a shard since the engine last gathered it.
-        self.has_changed = False
+        self.has_changed = True
         self._versions: dict[Tensor, int] = {}
 
     def place(self, weights: dict[Tensor, Tensor]) -> None:

@@ -41,24 +41,27 @@ class Schedule:
             self._owed = None
             if chosen == label:
                 return True, posts
-            assert posts is not None
-            if label.startswith(_CALL):
+            if not posts:  # the others are in a collective of the user's
+                return False, None
+            if label.startswith(_CALL) and not chosen.startswith(_CALL):
                 self._owed, self._turns.apart = (chosen, posts), True
                 return False, posts
-            if not chosen.startswith(_CALL):
+            if label.startswith(_CALL) or not chosen.startswith(_CALL):
                 raise mismatch_error(posts, _ADVICE)
             self._join(chosen.removeprefix(_CALL))
 
     def _next(self, label: str, note: Any) -> tuple[str, Any]:
         expected = self._expected.get(self._last)
-        posts = self._turns.mark(label, False if note is None and label != expected else note)
-        chosen = label
+        note = False if note is None and label != expected else note
+        posts, chosen = self._turns.mark(label, note, optional=label.startswith(_CALL)), label
+        if posts == []:
+            return "", posts
         if posts is not None:
             labels = {post.label for post in posts}
             # A rank that did not wait is in its collective already.
             gone_ahead = {post.label for post in posts if post.note is None}
             calls = {its for its in labels if its.startswith(_CALL)}
-            if len(labels - calls) > 1 or len(gone_ahead) > 1:
+            if max(len(labels - calls), len(calls), len(gone_ahead)) > 1:
                 raise mismatch_error(posts, _ADVICE)
             chosen = min(gone_ahead or calls or labels)
             self._expected[self._last] = chosen

@@ -56,9 +56,8 @@ class Call:
 class Pass:
     """What the units of one module know of the current backward pass."""
 
-    def __init__(self, schedule: Schedule, forget: Callable[[Holder], None]) -> None:
-        """`forget` has the engine drop what it has gathered of a holder whose shards have changed."""
-        self.schedule, self.forget = schedule, forget
+    def __init__(self, schedule: Schedule, after_writes: Callable[[list[Holder]], None]) -> None:
+        self.schedule, self.after_writes = schedule, after_writes
         self.running = False
         self.reduces = True
         # The parameters that this rank computed a gradient for, and those that all ranks sent one for.
@@ -83,6 +82,7 @@ class Unit(Placement):
         self.is_open = False
         self._pass, self._autocast = shared, autocast
         self._anchor: Tensor | None = None
+        self._contents: list[int] = []
         self._in_backward = False
         self._graph_task = -1
         # The last node of each call that a backward pass may still go through.
@@ -96,11 +96,15 @@ class Unit(Placement):
         super().unplace()
         self.is_open = False
 
+    def note_contents(self) -> bool:
+        """Whether they are new. After a write that one rank has made and undone they are not, as on the others."""
+        before, self._contents = self._contents, [param.value.key for param in self.slots]  # type: ignore[attr-defined]
+        self.has_changed = False
+        return before != self._contents
+
     def _forget_old_copies(self) -> None:
         if self.has_changed:
-            self.has_changed = False
-            for holder, _ in self.holders:
-                self._pass.forget(holder)
+            self._pass.after_writes([holder for holder, _ in self.holders] if self.note_contents() else [])
 
     # Forward
 
