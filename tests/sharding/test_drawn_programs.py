@@ -12,8 +12,8 @@ from tests.support.ranks import rank
 from tests.support.training import SHARDED
 from tests.support.users import User, assert_as_in_one_process, batches, fit_user
 
-# `DRAWN_PROGRAMS=100 pytest --all-variants` looks further.
-SEEDS = range(int(os.environ.get("DRAWN_PROGRAMS", 2)))
+# `DRAWS=100 pytest --all-variants` looks further.
+SEEDS = range(int(os.environ.get("DRAWS", 2)))
 HOOKS = [
     *("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad"),
     *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
