@@ -10,6 +10,8 @@ import torch
 from running import DISTRIBUTED, MIB, describe_machine, on_fresh_ranks, print_row, train
 from workloads import WORKLOADS, Blocks
 
+from stoke_lightning.sharding.tensor import ShardedParameter, ShardedTensor
+
 # Weights, gradients, and optimizer state with any masters: bytes for each parameter, and the stage that divides them.
 BYTES = {"32-true": (4, 4, 8), "stoke_apex_o2": (2, 2, 12)}
 FROM_STAGE = (3, 2, 1)
@@ -23,6 +25,7 @@ STAGES = {
 
 def storage_bytes(tensors):
     """Whole storages, once each, so that a view counts as what it keeps alive."""
+    tensors = [t.value.local if type(t) in (ShardedTensor, ShardedParameter) else t for t in tensors]
     storages = [t.untyped_storage() for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

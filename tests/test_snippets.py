@@ -107,14 +107,21 @@ def test_profiling(tmp_path):
     assert (tmp_path / "both.json").exists()
 
 
-def test_hooks_of_a_module(tmp_path):
-    hooks = run_blocks("docs/strategies.md", 0, 1)
-    names = "on_before_optimizer_step", "configure_gradient_clipping", "on_train_epoch_end"
-    model, saved = type("Hooked", (Model,), {name: hooks[name] for name in names})(), []
+def with_the_hooks_of_the_page(strategy, folder):
+    os.chdir(folder)
+    clips, exports = (run_blocks("docs/your-code.md", number) for number in range(2))
+    hooks = {name: clips[name] for name in ("on_before_optimizer_step", "on_train_epoch_end")}
+    model, saved = type("Hooked", (Model,), {**hooks, "on_train_end": exports["on_train_epoch_end"]})(), []
     model.model = type("Exports", (), {"save_pretrained": staticmethod(saved.append)})
-    (trainer := make_trainer("stoke_single")).fit(model)
-    assert_matches(train(Recipe(clip=0.5)), [snapshot(model.net)])
-    assert saved == ["out"] * 2 and trainer.callback_metrics["grad_norm"] > 0
+    (trainer := make_trainer(strategy)).fit(model)
+    os.chdir(ROOT)
+    assert saved == ["out"] * trainer.is_global_zero and trainer.callback_metrics["grad_norm"] > 0
+    return snapshot(model.net)
+
+
+def test_hooks_of_a_module(ranks, tmp_path):
+    assert_matches(train(Recipe(clip=0.5)), states := ranks(2)(with_the_hooks_of_the_page, "stoke_fsdp", tmp_path))
+    assert torch.equal(torch.load("weights.pt")["net.head.weight"], states[0]["head.weight"])
 
 
 def test_the_weight_of_a_language_models_loss():

@@ -302,3 +302,24 @@ def test_from_pretrained_loads_an_exported_checkpoint(run, format, tmp_path):
         assert not any(report.values())
         assert loaded.lm_head.weight is loaded.transformer.wte.weight
         assert_matches(expected, [snapshot(loaded)])
+
+
+class ExportsAlone(Language):
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self.model.save_pretrained(self.folder)
+            self.text = self.model.eval().generate(PROMPT, max_new_tokens=6, **GREEDY)
+
+
+def export_alone(strategy, folder):
+    module = ExportsAlone(gpt2())
+    module.folder, module.text = folder, None
+    make_trainer(strategy, max_epochs=1).fit(module)
+    return module.text
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_one_rank_alone_saves_and_generates(run, strategy, tmp_path):
+    reference, model = plain_loop(gpt2)
+    assert torch.equal(run(export_alone, strategy, tmp_path)[0], model.generate(PROMPT, max_new_tokens=6, **GREEDY))
+    assert_matches(reference, [snapshot(type(model).from_pretrained(tmp_path))])

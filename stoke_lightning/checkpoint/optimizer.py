@@ -38,7 +38,7 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
     if "state" not in saved or stays_as_it_is(view):
         return saved
     local = saved["state"]
-    if view.sharded and not has_elementwise_kernel(type(optimizer)):
+    if view.sharded and not has_elementwise_kernel(optimizer):
         return _with_whole_state(view, shards, saved)
     outlines: dict[Any, Any] = {}
     own = {index: _outline(shards[index], entry) for index, entry in local.items() if index in shards and entry}
@@ -70,7 +70,7 @@ def _with_whole_state(view: ShardView, shards: Mapping[int, Shard], saved: dict[
             return tensor if found is None else found
 
         state[index] = tree_map_only(Tensor, whole, state[index])
-    return saved | {"state": state}
+    return saved | {"state": {index: state[index] for index in shards if index in state} | state}
 
 
 def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def load_optimizer_state(
             f"{len(optimizer.param_groups)}. Build the same groups, or load only the weights."
         )
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-    groups, shows_whole = [], view.sharded and not has_elementwise_kernel(type(optimizer))
+    groups, shows_whole = [], view.sharded and not has_elementwise_kernel(optimizer)
     for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved["param_groups"], strict=True)):
         shards = [view[param] for param in group["params"]]
         indices = _match(number, shards, saved_group["params"], names, strict)
@@ -113,7 +113,7 @@ def load_optimizer_state(
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
     # The master of a frozen parameter waits on the host, and torch has put its state there too.
     for group in optimizer.param_groups:
-        moves = not shows_whole or is_torch_elementwise(type(optimizer))
+        moves = not shows_whole or is_torch_elementwise(optimizer)
         stays = () if group.get("fused") or group.get("capturable") else ("step",)
         for shard in map(view.__getitem__, group["params"]):
             if shard.master is not None and not shard.master.device == shard.state_device == view.ranks.device:
@@ -163,6 +163,7 @@ def _check_shapes(shards: list[Shard], entries: list[Mapping[str, Any]]) -> None
 def _cut(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_whole: bool) -> dict[str, Any]:
     part = dict(entry)
     for key, value in entry.items():
+        value = value.to_dense() if shows_whole and isinstance(value, Tensor) and value.is_sparse else value
         if is_elementwise(key, value, shard.shape) and shows_whole and shard.spans:
             local = torch.empty(shard.layout.stop - shard.offset, dtype=value.dtype, device=shard.state_device)
             part[key] = sharded_state(view, shard, copy_part(local, value, shard.offset))

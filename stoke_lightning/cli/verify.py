@@ -20,7 +20,6 @@ _FP16, _BF16 = 0.1, 0.25
 _CAUSES = """The usual causes:
   - Dropout, or other random numbers in the step: each rank draws its own. Set the rate to 0 to verify the rest.
   - BatchNorm without trainer.sync_batchnorm: true, which takes each rank's own statistics.
-  - A loop over p.grad or parameters(), which may see one shard. Use stoke_lightning.grad_norm and self.clip_gradients.
   - A loss that is not a mean over the batch: a sum, or one that compares samples with each other.
   - A mean over different numbers of tokens on each rank. Return loss_weight with the loss.
   - A learning rate that depends on the number of ranks, or a strategy setting that rounds or sums gradients.

@@ -63,15 +63,14 @@ class LocalMask:
     def clear_state(self, optimizer: Optimizer) -> None:
         shard = self.shard
         # Within its step the optimizer knows a parameter by its master.
-        state = optimizer.state.get(shard.param) or next(
-            (its for key, its in optimizer.state.items() if _is_master(shard, key)), {}
-        )
+        states = (state for key, state in optimizer.state.items() if key is shard.param or _is_master(shard, key))
+        state: dict[str, object] = next(states, {})
         for key, entry in state.items():
             if isinstance(entry, ShardedTensor) and entry.shape == shard.shape and self._bits is not None:
                 on = entry.value.layout.take(unpack(self._bits, shard.shape))
                 entry.value.local.masked_fill_(~on.to(entry.value.local.device), 0)
             elif shard.master is not None and is_elementwise(key, entry, shard.master.shape):
-                self.clear(entry)
+                self.clear(entry)  # type: ignore[arg-type]
 
     def _like(self, tensor: Tensor) -> Tensor:
         assert self.off is not None
@@ -79,4 +78,4 @@ class LocalMask:
 
 
 def _is_master(shard: Shard, key: object) -> bool:
-    return isinstance(key, Tensor) and shard.master is not None and key.is_set_to(shard.master)
+    return type(key) is torch.nn.Parameter and shard.master is not None and key.is_set_to(shard.master)

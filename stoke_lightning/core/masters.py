@@ -20,8 +20,10 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 def master_gradient(shard: Shard, master: Tensor) -> Tensor | None:
     """A user's hook may have assigned one in the weight's type."""
     grad = shard.grad
-    if grad is None or (shard.master is None and not grad.is_sparse):
+    if grad is None or shard.master is None:
         return None if shard.param.grad is None else torch.empty_like(master)
+    if grad.is_sparse and shard.spans:  # or the state would be sparse, and could not be sharded
+        grad = grad.to_dense()
     return _laid_out_like(master, grad.to(master))
 
 
@@ -58,13 +60,13 @@ def _move_state(optimizer: Optimizer, moves: list[tuple[Tensor, Tensor]]) -> Non
 @contextmanager
 def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
     """With plain tensors: the masters are whole, or the optimizer is known to be elementwise."""
-    shows_state = not has_elementwise_kernel(type(optimizer))
+    shows_state = not has_elementwise_kernel(optimizer)
     masters: dict[Shard, Tensor | None] = {shard: shard.master for shard in view.of(optimizer)}
     if shows_state and view.sharded:
         # A rank that holds nothing of a parameter steps on nothing, so that its state has the same entries.
         masters |= {shard: _nothing(view, shard) for shard, master in masters.items() if master is None}
-    if not view.whole_gradients:  # the gradient on a whole parameter acts as the whole too
-        masters |= {s: nn.Parameter(s.param.data) for s, master in masters.items() if master is s.param and s.spans}
+    # The gradient on a whole parameter may not be the one that its owner steps with.
+    masters |= {s: nn.Parameter(s.param.data) for s, master in masters.items() if master is s.param and s.spans}
     apart = {shard: master for shard, master in masters.items() if master is not None and master is not shard.param}
     for shard, master in apart.items():
         master.grad = master_gradient(shard, master)

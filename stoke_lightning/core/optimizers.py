@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -28,22 +29,22 @@ _ELEMENTWISE_KERNELS = {
 }
 
 
-def _own_step(kind: type) -> type:
-    """torch puts a wrapper of `step` on every class that is instantiated."""
-    step = inspect.unwrap(kind.step)  # type: ignore[attr-defined]
-    return [cls for cls in kind.__mro__ if "step" in vars(cls) and inspect.unwrap(vars(cls)["step"]) is step][-1]
-
-
 @cache
-def is_torch_elementwise(kind: type) -> bool:
-    return _own_step(kind) in _TORCH_ELEMENTWISE
+def _own_step(kind: Any) -> type:
+    """The class whose `step` it has. torch puts a wrapper of that on every class that is instantiated."""
+    step = inspect.unwrap(kind.step)
+    found: type = [cls for cls in kind.__mro__ if "step" in vars(cls) and inspect.unwrap(vars(cls)["step"]) is step][-1]
+    return found
 
 
-@cache
-def has_elementwise_kernel(kind: type) -> bool:
-    source = _own_step(kind)
+def is_torch_elementwise(optimizer: Any) -> bool:
+    return _own_step(optimizer.__class__) in _TORCH_ELEMENTWISE
+
+
+def has_elementwise_kernel(optimizer: Any) -> bool:
+    source = _own_step(optimizer.__class__)
     is_known = source.__name__ in _ELEMENTWISE_KERNELS.get(source.__module__.partition(".")[0], ())
-    return is_known and not kind.__name__.startswith(("LAMB", "LARS"))  # bitsandbytes has one base for all
+    return is_known and not type(optimizer).__name__.startswith(("LAMB", "LARS"))  # they share bitsandbytes' step
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -108,7 +109,7 @@ def sharded_state(view: ShardView, shard: Shard, local: torch.Tensor) -> torch.T
 
 def adopt_state(optimizer: Optimizer, view: ShardView) -> None:
     """Fit the state that an optimizer has from before the run (Adagrad makes its own) to this rank's masters."""
-    keeps_shards = has_elementwise_kernel(type(optimizer))
+    keeps_shards = has_elementwise_kernel(optimizer)
     for owner in owners_of_state(optimizer):
         for shard in view.of(optimizer):
             state = owner.state.get(shard.param, {})

@@ -113,7 +113,7 @@ class OptimizerStep:
         # As in one process, these see the gradient of the whole batch.
         hooked = [shard.param for shard in self.view if shard.param._post_accumulate_grad_hooks]
         tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.roll is not None]
-        with without_users_hooks(tables) as hooks, self.view.writing("backward"), self.users.during_backward():
+        with without_users_hooks(tables) as hooks, self.view.writing("`backward`"), self.users.during_backward():
             self._backward(loss, run, loss_index)
         if self._users_code or any(hooks):
             self._expect_users_code()
@@ -304,7 +304,8 @@ class OptimizerStep:
         self._updates[optimizer].run(lambda: self._ready_for_update(optimizer), fuse, kwargs)
 
     def _make_raw(self, shards: Iterable[Shard]) -> None:
-        shards = list(shards)
+        chosen = set(shards)
+        shards = [shard for shard in self.view if shard in chosen] if chosen else []  # in the same order on all ranks
         if self.scaler is not None:
             norms.multiply(gradients(shards), self.scaler.scale)
         for shard in shards:

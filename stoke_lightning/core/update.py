@@ -19,7 +19,7 @@ class Update:
     def __init__(self, engine: Engine, optimizer: Optimizer, *, guarded: bool) -> None:
         """`guarded`: whether a step that goes past this object would be wrong."""
         self._engine, self._view, self._optimizer = engine, engine.view, optimizer
-        is_elementwise = is_torch_elementwise(type(optimizer)) or has_elementwise_kernel(type(optimizer))
+        is_elementwise = is_torch_elementwise(optimizer) or has_elementwise_kernel(optimizer)
         self.steps_on_shards = self._view.sharded and is_elementwise
         self._whole = WholeMasters(self._view) if self._view.sharded and not is_elementwise else None
         self._stepping = False

@@ -30,7 +30,6 @@ class WholeMasters:
         self._loads = [0] * view.ranks.size
         self._on_owner: set[Shard] = set()
         self._inside = ExitStack()
-        self._operations = 0
 
     @contextmanager
     def shown_to(self, optimizer: Optimizer) -> Iterator[None]:
@@ -46,25 +45,26 @@ class WholeMasters:
     @contextmanager
     def paused(self, optimizer: Optimizer) -> Iterator[bool]:
         """Around the closure. Yields whether the optimizer has done anything so far."""
-        has_run = self._ledger.operations > self._operations
+        has_run = self._ledger.trace.operations > 0
         self._inside.close()
         yield has_run
         self._enter(optimizer)
 
     def _enter(self, optimizer: Optimizer) -> None:
         self._inside.enter_context(self._showing(optimizer))
-        self._operations = self._ledger.operations
 
     @contextmanager
     def _showing(self, optimizer: Optimizer) -> Iterator[None]:
         shards = self._view.of(optimizer)
         self._choose_owners(shards)
         self._ledger.lockstep = True
+        self._ledger.trace.start()
         try:
             with torch.no_grad():
-                masters = {shard: self._show(optimizer, shard) for shard in shards}
+                masters = {shard: self._show(optimizer, shard, number) for number, shard in enumerate(shards)}
             with replacing_parameters(optimizer, {shard.param: master for shard, master in masters.items()}):
                 yield
+            self._ledger.trace.check()
             for shard, master in masters.items():
                 self._take_back(shard, master)
         finally:
@@ -77,7 +77,7 @@ class WholeMasters:
             self._owners[shard] = shard.layout.owner if isinstance(shard.layout, Owned) else idlest
             self._loads[self._owners[shard]] += shard.layout.numel
 
-    def _show(self, optimizer: Optimizer, shard: Shard) -> Tensor:
+    def _show(self, optimizer: Optimizer, shard: Shard, number: int) -> Tensor:
         if not shard.spans:
             assert shard.master is not None
             if shard.master is not shard.param:
@@ -102,7 +102,7 @@ class WholeMasters:
         states = [owner.state.get(shard.param, {}) for owner in owners_of_state(optimizer)]
         values += [entry.value for state in states for entry in state.values() if isinstance(entry, ShardedTensor)]
         for value in (value for value in values if value.layout.spans):
-            value.owner = self._owners.get(shard)
+            value.owner, value.parameter = self._owners.get(shard), number
             if shard in self._on_owner and grad is not None:
                 move_to(self._owners[shard], value)
         return master

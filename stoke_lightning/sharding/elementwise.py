@@ -67,7 +67,7 @@ def on_shards(call: Call) -> Any:
 
     def shard_of(tensor: Tensor) -> Tensor:
         if lines_up(tensor):
-            return tensor.value.local.to(home)  # type: ignore[attr-defined, no-any-return]
+            return tensor.value.local.to(home)  # type: ignore[attr-defined]
         whole = tensor.whole() if isinstance(tensor, View) else tensor
         if whole.ndim:
             whole = layout.take(whole.expand(first.shape)) if whole.numel() > 1 else whole.reshape(1)
@@ -83,7 +83,8 @@ def on_shards(call: Call) -> Any:
         if not (ledger.lockstep or (base_name(call.op) in _COPIES and local.dtype == first.dtype)):
             content = Content((call.key(), 0), layout, local.dtype, call.recipe())
         value = ledger.derive(local, content)
-        value.depth, value.owner = 1 + max(view.value.depth for view in call.views), first.value.owner
+        value.depth = 1 + max(view.value.depth for view in call.views)
+        value.owner, value.parameter = first.value.owner, first.value.parameter
         result = make_view(value, first.shape, device)
         result.show(value)
         return result
@@ -104,6 +105,14 @@ def _can_be_named(call: Call, first: View, others: list[Tensor]) -> bool:
     return not others and not is_loss and torch._C._current_graph_task_id() == -1
 
 
+def copied_content(call: Call) -> Content | None:
+    """If the call gives one tensor exactly the values of another."""
+    if base_name(call.op) != "copy" or len(call.views) != 2 or not all(view.covers for view in call.views):
+        return None
+    target, source = ((view.shape, view.dtype, view.value.layout) for view in call.views)
+    return call.views[1].value.content if target == source and source[2].spans else None
+
+
 def _write(call: Call, shard_of: Any, others: list[Tensor]) -> Any:
     values = call.written_values
     ledger, layout = values[0].ledger, values[0].layout
@@ -113,9 +122,7 @@ def _write(call: Call, shard_of: Any, others: list[Tensor]) -> Any:
         return NotImplemented  # the ranks have just found that not all of them have it
     key, recipe, source = 0, None, None
     if not ledger.lockstep:
-        key, recipe = call.key(), None if values[0].shared else call.recipe()
-        if base_name(call.op) == "copy" and not others and len(call.views) == 2:
-            source = call.views[1].value.content if call.views[0].dtype == call.views[1].dtype else None
+        key, recipe, source = call.key(), None if values[0].shared else call.recipe(), copied_content(call)
     result = call.run(shard_of)
     depth = 1 + max(view.value.depth for view in call.views)
     for index, value in enumerate(values):

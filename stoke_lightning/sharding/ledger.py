@@ -20,6 +20,7 @@ from stoke_lightning.distributed.places import users_place
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Post, Turns
 from stoke_lightning.sharding.layout import Layout, Replicated
+from stoke_lightning.sharding.lockstep import Lockstep
 from stoke_lightning.sharding.server import MissingShard, ShardServer, one_rank_write_error
 from stoke_lightning.sharding.values import Content, Recipe, SameAs, Value
 
@@ -42,9 +43,8 @@ class Ledger:
         self.users_step_code = False
         # Whether all ranks are known to run the same code, as in an optimizer's step.
         self.lockstep = False
+        self.trace = Lockstep(turns)
         self.closed = False
-        # How many have been run on its tensors.
-        self.operations = 0
         # The sum of the weights' keys.
         self.weights = 0
         self._serial = count(1)
@@ -128,6 +128,7 @@ class Ledger:
     def together(self, wish: str) -> bool:
         """Whether every rank is here with the same wish, so that they can share a collective."""
         if self.lockstep:
+            self.trace.check()
             return True
         self._has_read = True
         wishes = self.turns.take(wish, self.weights)
@@ -151,6 +152,8 @@ class Ledger:
         return self._last_read[2]
 
     def gather(self, value: Value) -> Tensor:
+        if self.lockstep:
+            self.trace.check()
         with torch.inference_mode(False), torch.no_grad():
             return value.layout.gather(value.local, self.ranks, value.local.dtype)
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.sharding.calls import Call, map_leaves
-from stoke_lightning.sharding.elementwise import base_name, is_elementwise, on_shards
+from stoke_lightning.sharding.elementwise import base_name, copied_content, is_elementwise, on_shards
 from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.sharding.owners import on_owner
 from stoke_lightning.sharding.reductions import is_reduction, reduce
-from stoke_lightning.sharding.values import Value
+from stoke_lightning.sharding.values import Content, Value, digest
 from stoke_lightning.sharding.views import View, set_geometry, view_like
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
@@ -43,7 +43,8 @@ def _run(call: Call) -> Any:
     if not call.views:
         return call.run(lambda tensor: tensor)
     ledger = call.views[0].value.ledger
-    ledger.operations += 1
+    if ledger.lockstep:
+        ledger.trace.note((digest(call.op.name()), *(view.value.parameter for view in call.views)))
     for value in call.written_values:
         # Autograd adds this rank's own gradient to a reduced one. The step averages whole gradients again.
         if value.layout.spans and type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad":
@@ -101,7 +102,7 @@ def _for_each(call: Call) -> Any:
         result = reduce(call)
         if result is not NotImplemented:
             return result
-    results = []
+    results: list[Tensor] = []
     for index in range(len(call.args[0])):
 
         def item(argument: Any, index: int = index) -> Any:
@@ -126,7 +127,7 @@ def _on_whole_tensors(call: Call) -> Any:
     for value in written:
         if value.shared:
             value.ledger.before_overwriting(value)
-    key = call.key() if written else 0
+    key, source = (call.key(), copied_content(call)) if written else (0, None)
     wholes = {value: value.ledger.read(value) for value in dict.fromkeys(view.value for view in call.views)}
     in_place = {value for value in written if value.whole_here() is not None}
     with torch.inference_mode(False):
@@ -142,7 +143,7 @@ def _on_whole_tensors(call: Call) -> Any:
     result = call.run(lambda tensor: tensor.within(wholes[tensor.value]) if isinstance(tensor, View) else tensor, own)
     for index, value in enumerate(value for value in written if value.layout.spans):
         if value.shared:
-            _store(value, wholes[value], key + index, in_copy=value in in_place and value.pinned is None)
+            _store(value, wholes[value], key + index, source, in_copy=value in in_place and value.pinned is None)
         else:
             value.ledger.make_whole(value, wholes[value])
     return result
@@ -151,11 +152,11 @@ def _on_whole_tensors(call: Call) -> Any:
 def write_back(value: Value, whole: Tensor) -> None:
     """The user has changed the engine's copy of a weight."""
     value.ledger.before_overwriting(value)
-    _store(value, whole, hash(value.content.name), in_copy=True)
+    _store(value, whole, hash(value.content.name), None, in_copy=True)
 
 
-def _store(value: Value, whole: Tensor, key: int, in_copy: bool) -> None:
+def _store(value: Value, whole: Tensor, key: int, source: Content | None, in_copy: bool) -> None:
     value.local.copy_(value.layout.take(whole))
-    value.ledger.overwrite(value, key)
+    value.ledger.overwrite(value, key, source=source)
     if value.copy is not None:
         value.copy.note_write(in_copy=in_copy)

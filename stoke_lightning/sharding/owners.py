@@ -41,7 +41,7 @@ def on_owner(call: Call) -> Any:
         local = torch.empty(0, dtype=result.dtype, device=device) if result.is_meta else result.contiguous().view(-1)
         view = make_view(value := ledger.hold(layout, local), result.shape)
         view.show(value)
-        value.owner = owner
+        value.owner, value.parameter = owner, call.views[0].value.parameter
         return view
 
     if owner != ledger.ranks.rank:

@@ -10,7 +10,7 @@ from stoke_lightning.sharding.calls import Call
 from stoke_lightning.sharding.elementwise import base_name
 
 _NORMS = ("linalg_vector_norm", "norm")
-_JOINS = {
+_JOINS: dict[str, Any] = {
     **dict.fromkeys(("sum", "mean", "count_nonzero"), torch.sum),
     **dict.fromkeys(("max", "amax", "any"), torch.amax),
     **dict.fromkeys(("min", "amin", "all"), torch.amin),
@@ -51,9 +51,9 @@ def reduce(call: Call) -> Any:
         own = torch.stack([next(parts).to(nothing) if counts else nothing for counts in counted])
         rows = ledger.ranks.all_gather(own).view(-1, len(views))
     is_norm = name in _NORMS and order != 0
-    joined = torch.linalg.vector_norm(rows, order, 0) if is_norm else _JOINS.get(name, torch.sum)(rows, 0)
+    joined: Any = torch.linalg.vector_norm(rows, order, 0) if is_norm else _JOINS.get(name, torch.sum)(rows, 0)
     joined = (joined / first.numel() if name == "mean" else joined).to(like.dtype)
-    return list(torch.unbind_copy(joined)) if listed else joined.reshape(like.shape)
+    return torch.ops.aten.unbind_copy(joined) if listed else joined.reshape(like.shape)
 
 
 def _parts(name: str, order: float, shards: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

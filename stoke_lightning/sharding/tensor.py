@@ -18,6 +18,7 @@ class ShardedTensor(View):
     """Operators come to `__torch_dispatch__`, below autograd. The methods here are those that reach past it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __setattr__ = object.__setattr__
 
     @classmethod
     @torch.compiler.disable
@@ -123,14 +124,15 @@ View.kind = ShardedTensor
 def prepare_torch() -> None:
     """Before the first sharded tensor is made. Nothing changes for plain ones."""
     # Or `clip_grad_norm_` would take one norm at a time, each with its collective.
-    _foreach_utils._foreach_supported_types.extend([ShardedTensor, ShardedParameter])
-    # torch has no hook for `plain.data = sharded`, and would leave that tensor without memory.
-    data: Any = torch._C.TensorBase.data
+    supported: list[Any] = _foreach_utils._foreach_supported_types
+    supported += ShardedTensor, ShardedParameter
 
-    def set_data(tensor: Tensor, new: Tensor) -> None:
-        data.__set__(tensor, new.plain() if isinstance(new, ShardedTensor) else new)
+    def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
+        """torch has no hook for `plain.data = sharded`, and would leave that tensor without memory."""
+        is_data = name == "data" and isinstance(value, ShardedTensor)
+        object.__setattr__(tensor, name, value.plain() if is_data else value)
 
-    Tensor.data = property(data.__get__, set_data, doc=data.__doc__)  # type: ignore[assignment]
+    Tensor.__setattr__ = set_attribute  # type: ignore[method-assign, assignment]
 
 
 def _describe(tensor: Tensor) -> str:

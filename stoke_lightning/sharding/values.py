@@ -77,6 +77,8 @@ class Value:
     written_in = -1
     # Within an optimizer's step: the rank that computes what needs this tensor whole.
     owner: int | None = None
+    # And the number of the parameter that it belongs to.
+    parameter = -1
     # Why it cannot be read any more.
     lost: str | None = None
     # The tensors that the user has made of it, by their `id`.

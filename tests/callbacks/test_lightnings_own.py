@@ -18,9 +18,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from tests.support.oracle import Net, Recipe, Reference, snapshot, train
-from tests.support.training import CUT_WEIGHTS, STRATEGIES, ZERO, Model, assert_matches, fit, make_trainer
-
-WHOLE_WEIGHTS = [strategy for strategy in STRATEGIES if strategy not in CUT_WEIGHTS]
+from tests.support.training import STRATEGIES, Model, assert_matches, fit, make_trainer
 
 
 @functools.cache
@@ -83,7 +81,7 @@ def finetuned(strategy, precision):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_finetuning_adds_a_group(run, strategy, precision):
     net = Net()
     backbone = [*net.features.requires_grad_(False).parameters(), *net.norm.requires_grad_(False).parameters()]
@@ -102,7 +100,7 @@ def averaged(strategy, kind):
 
 
 @pytest.mark.parametrize("kind", ["WeightAveraging", "stochastic", "with BatchNorm"])
-@pytest.mark.parametrize("strategy", WHOLE_WEIGHTS)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_weight_averages(run, strategy, kind):
     start = snapshot(Net(batchnorm=kind == "with BatchNorm"))
     assert_matches(ending_at(stock(averaged, kind), start), run(averaged, strategy, kind))
@@ -117,19 +115,14 @@ def refused(strategy, precision, callback, settings=None):
 @pytest.mark.parametrize(
     ("strategy", "precision", "settings"),
     [
-        *((strategy, None, None) for strategy in CUT_WEIGHTS),
+        ("stoke_fsdp", "stoke_apex_o2", None),
         ("stoke_single", "stoke_apex_o2", None),
         ("stoke_oss", None, {"broadcast_fp16": True}),
     ],
 )
-def test_averages_of_pieces_or_of_rounded_weights_are_refused(run, strategy, precision, settings):
+def test_averages_of_rounded_weights_are_refused(run, strategy, precision, settings):
     for callback in (WeightAveraging(), StochasticWeightAveraging(0.05)):
         assert "WeightEMA" in run(refused, strategy, precision, callback, settings)[0]
-
-
-@pytest.mark.parametrize("strategy", ZERO)
-def test_deepspeeds_partitions_refuse_finetuning(run, strategy):
-    assert "stoke_fsdp" in run(refused, strategy, None, Finetuning())[0]
 
 
 class Tuned(Model):

@@ -11,6 +11,9 @@ from stoke_lightning.core.casting import Casting
 from stoke_lightning.core.scaler import LossScaler
 from stoke_lightning.core.shards import Shard, ShardView, gradients
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.turns import Turns
+from stoke_lightning.sharding.layout import Replicated
+from stoke_lightning.sharding.ledger import Ledger
 
 HOME = torch.device("cuda:0")
 
@@ -35,8 +38,11 @@ def test_unscaling_and_clipping_reach_every_device():
         for index in (1, 0, 1):
             param = nn.Parameter(torch.ones(3, device=f"cuda:{index}"), requires_grad=False)
             param.grad = torch.ones_like(param)
-            shards.append(Shard("weight", param.shape, param.dtype, param, weight=param, master=param))
-        view, scaler = ShardView(shards, Ranks(HOME), Casting(), whole_gradients=True), LossScaler()
+            shards.append(Shard("weight", param.shape, param.dtype, param, param, param, Replicated(3)))
+        view, scaler = (
+            ShardView(shards, Ledger(Ranks(HOME), Turns(None), None), Casting(), whole_gradients=True),
+            LossScaler(),
+        )
         scaler.to(HOME)
         with OneDeviceAtATime() as seen:
             assert scaler.check(gradients(shards), unscale=True).device == HOME

@@ -1,19 +1,15 @@
 import pytest
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.support.oracle import Recipe, train
 from tests.support.training import STRATEGIES, Model, assert_matches, fit, make_trainer
 
 
-class SeesTheKernel(Model):
-    def on_train_start(self):
-        self.fused = set()
-        self.trainer.optimizers[0].register_step_post_hook(lambda o, *_: self.fused.add(o.param_groups[0]["fused"]))
-
-
 def kernel_used(strategy, options, settings):
-    model, trainer = SeesTheKernel(Recipe("AdamW", options)), make_trainer(strategy, settings=settings, max_steps=2)
-    trainer.fit(model)
-    return model.fused, trainer.optimizers[0].param_groups[0]["fused"]
+    fused, trainer = set(), make_trainer(strategy, settings=settings, max_steps=2)
+    with register_optimizer_step_post_hook(lambda optimizer, *_: fused.add(optimizer.param_groups[0]["fused"])):
+        trainer.fit(Model(Recipe("AdamW", options)))
+    return fused, trainer.optimizers[0].param_groups[0]["fused"]
 
 
 @pytest.mark.parametrize(

@@ -234,9 +234,16 @@ def test_stepping_the_raw_optimizer_is_an_error(run, strategy, precision):
     run(fails, strategy, precision, bypass_step, r"called directly.*self.optimizers\(\)")
 
 
-@pytest.mark.parametrize("strategy", DISTRIBUTED)
-def test_a_plain_backward_is_an_error(run, strategy):
-    run(fails, strategy, None, bypass_backward, "manual_backward")
+def a_plain_backward_too(loop, gan, rows, index, optimizers):
+    loop.manual_backward(critic_loss(gan, rows))
+    bypass_backward(loop, gan, rows, index, optimizers)
+
+
+@pytest.mark.parametrize("routine", [bypass_backward, a_plain_backward_too])
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
+def test_a_plain_backward_is_averaged_and_under_a_loss_scale_an_error(run, strategy, routine):
+    assert_matches(PlainLoop().train(routine), run(fit_manually, strategy, None, routine))
+    run(fails, strategy, "stoke_amp", routine, "manual_backward")
 
 
 def user_skips_a_bad_batch(loop, gan, rows, index, optimizers):

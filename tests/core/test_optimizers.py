@@ -8,7 +8,6 @@ from tests.support.training import (
     OSS,
     PIECES,
     STRATEGIES,
-    ZERO,
     Model,
     assert_identical,
     assert_matches,
@@ -104,8 +103,7 @@ class AssignsGradients(Model):
                 param.grad = torch.nan_to_num(param.grad).to(param.dtype)
 
 
-# At ZeRO stages 1 and 2 a whole parameter has a piece for its gradient, which torch lets nobody assign.
-@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO[:2]])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_gradients_assigned_in_the_weights_type_reach_the_masters(run, strategy):
     assert_matches(train(Recipe()), run(fit, strategy, "stoke_apex_o2", model=AssignsGradients), "stoke_apex_o2")
 

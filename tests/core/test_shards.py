@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, Model, make_trainer
+from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, Model, held_of, make_trainer
 
 
 class Deep(Model):
@@ -16,12 +16,12 @@ class Deep(Model):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad])
 
     def on_before_optimizer_step(self, optimizer):
-        self.gradients = sum(p.grad.numel() for p in self.parameters() if p.grad is not None)
+        self.gradients = sum(held_of(p.grad).numel() for p in self.parameters() if p.grad is not None)
 
     def on_train_end(self):
-        self.weights = sum(p.numel() for p in self.parameters() if p.requires_grad)
+        self.weights = sum(held_of(p).numel() for p in self.parameters() if p.requires_grad)
         state = self.trainer.optimizers[0].state
-        self.moments = sum(entry["exp_avg"].numel() for entry in state.values())
+        self.moments = sum(held_of(entry["exp_avg"]).numel() for entry in state.values())
         self.moment_types = {entry["exp_avg"].dtype for entry in state.values()}
         view = self.trainer.strategy.engine.view
         self.masters = sum(shard.master.numel() for shard in view if shard.master is not None and shard.trains)

@@ -15,9 +15,7 @@ from tests.support.ranks import rank, world_size
 from tests.support.training import (
     DISTRIBUTED,
     PIECES,
-    SHARDED,
     STRATEGIES,
-    ZERO,
     Model,
     assert_identical,
     assert_matches,
@@ -57,11 +55,10 @@ def clip_two_slopes(strategy, precision):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_clip_uses_the_norm_of_all_shards(run, strategy, precision):
     results = run(clip_two_slopes, strategy, precision)
-    for _, norm, weights in results:
+    for gradients, norm, weights in results:
+        assert gradients == pytest.approx([3, 4])
         assert norm == pytest.approx(5)
         assert weights == pytest.approx([-0.6, -0.8])
-    if strategy == "stoke_oss_sddp":
-        assert sorted(held for held, _, _ in results) == [[3.0], [4.0]]
 
 
 class Overflows(Model):
@@ -213,7 +210,7 @@ class Unfreezes(Model):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_unfreezing_and_freezing_during_a_fit(run, strategy, precision):
     recipe = Recipe(accumulate=2)
     reference = train(recipe, before_batch=unfreeze)
@@ -245,11 +242,6 @@ def test_lbfgs_follows_the_loss_of_all_ranks(run, strategy):
         optimizer.step(closure)
     for state in run(fit, strategy, "64-true", Recipe(batches=3, epochs=1), model=UsesLBFGS):
         torch.testing.assert_close(state, snapshot(net))
-
-
-class UsesAdafactor(Model):
-    def configure_optimizers(self):
-        return torch.optim.Adafactor(self.parameters())
 
 
 class UsesMuon(Model):
@@ -286,9 +278,6 @@ def refused(strategy, precision, model, message):
 @pytest.mark.parametrize(
     ("strategy", "precision", "model", "message"),
     [
-        *((strategy, None, UsesLBFGS, "LBFGS needs all parameters.*stoke_ddp") for strategy in SHARDED),
-        *((strategy, "stoke_apex_o2", UsesAdafactor, "Adafactor needs whole.*stoke_oss_sddp") for strategy in PIECES),
-        *((strategy, None, UsesMuon, "Muon needs whole.*stoke_oss_sddp") for strategy in PIECES),
         ("stoke_single", "stoke_amp", UsesLBFGS, "LBFGS evaluates the loss.*stoke_bf16"),
         *((strategy, None, StrayParameter, r"shape \(5,\).*Register it") for strategy in DISTRIBUTED),
     ],

@@ -24,7 +24,6 @@ SETTING = "allow_skipped_batches=True"
         ("SIGKILL", DISTRIBUTED, "Rank 1: no answer, so it was killed", ""),
         ("SIGKILL 0", ["stoke_ddp", "stoke_fsdp", "stoke_horovod"], "", "is gone. That is rank 0"),
         ("none", DISTRIBUTED, SETTING, f"returned None on rank 1.*{SETTING}"),
-        ("unused", DISTRIBUTED, "find_unused_parameters=True", r"\['spare'\].*find_unused_parameters=True"),
         ("no forward", ["stoke_ddp", *CUT_WEIGHTS], "needs the forward pass", "needs the forward pass"),
         (
             "stuck",

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import stoke_lightning as stoke
-from tests.loop.support import OPTIONS, SGD, evaluate, make, my_rows, train_on
-from tests.support.oracle import Net, global_batches, snapshot, train
+from tests.loop.support import OPTIONS, SGD, Plan, evaluate, make, my_rows, train_on
+from tests.support.oracle import Net, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import assert_matches
 
@@ -65,14 +65,15 @@ def test_uneven_evaluation_after_a_forward_alone_and_a_load_in_inference_mode(on
 def evaluate_other_weights(backend):
     with make(backend) as run, torch.no_grad():
         batch = global_batches(1)[0]
-        with pytest.raises(RuntimeError, match=r"come apart.*evaluation's first batch"):
-            run.barrier() if rank() else evaluate(run, [batch])
+        if rank() == 0:
+            torch.testing.assert_close(run.model_access.eval() and run.model(*batch[:2]), Net()(*batch[:2]))
+        run.barrier()
         evaluate(run, [batch])
         run.model_access.eval().load_state_dict(Net(seed=5).state_dict())
         torch.testing.assert_close(run.model(*batch[:2]), Net(seed=5)(*batch[:2]))
 
 
-def test_gathering_for_an_evaluation_needs_all_ranks_and_follows_load_state_dict(on):
+def test_one_rank_may_evaluate_alone_and_evaluation_follows_load_state_dict(on):
     on(evaluate_other_weights, "fsdp")
 
 
@@ -99,3 +100,38 @@ def test_the_loader_takes_the_originals_positional_arguments():
         assert list(run.DataLoader(range(5), False, None, None, 0, sum, False, True)) == [1, 5]
         with pytest.raises(TypeError, match=r"multiple values.*shuffle"):
             run.DataLoader(range(5), False, shuffle=True)
+
+
+def clip_and_average(net, batches, backward, step):
+    average = {name: value.clone() for name, value in net.state_dict().items()}
+    for batch in batches:
+        backward(batch)
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.3)
+        norm = net.hidden[2].weight.grad.norm() if rank() == 0 else None
+        step()
+        net.hidden[2].weight.data[0] = 0
+        for name, value in net.state_dict().items():
+            average[name].lerp_(value, 0.2)
+    return average, norm
+
+
+def touch_parameters(backend):
+    with make(backend, plan=Plan(batches=4, epochs=1)) as run:
+
+        def backward(batch):
+            run.backward(run.loss(run.model(*batch[:2]), batch[2]))
+
+        found = clip_and_average(run.model_access, my_rows(run, 4), backward, run.step)
+    return snapshot(run.model_access), *found
+
+
+@pytest.mark.parametrize("backend", ["sddp", "fsdp", "zero2"])
+def test_the_loops_own_code_on_parameters_and_gradients(on, backend):
+    optimizer = Plan().make_optimizer(net := Net())
+    found = clip_and_average(
+        net,
+        global_batches(4),
+        lambda batch: loss_of(net, batch).backward(),
+        lambda: (optimizer.step(), net.zero_grad()),
+    )
+    torch.testing.assert_close(on(touch_parameters, backend)[0], (snapshot(net), *found))

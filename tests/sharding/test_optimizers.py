@@ -199,3 +199,33 @@ class HooksItsOptimizer(User):
 @pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_fsdp"])
 def test_step_hooks_see_whole_weights_and_state(run, strategy):
     assert_as_in_one_process(run(fit_user, strategy, HooksItsOptimizer), fit_user("auto", HooksItsOptimizer))
+
+
+class SharesOutItsWork(Own):
+    """As the reference Muon does."""
+
+    def update(self, params, group, loss):
+        for pair in zip(params[4:6], params[9:11], strict=True):
+            pair[rank()].sub_(pair[rank()].grad)
+            torch.distributed.all_gather(list(pair), pair[rank()])
+
+
+def share_out(strategy):
+    module = User()
+    module.configure_optimizers = lambda: SharesOutItsWork(module.parameters())
+    with pytest.raises(RuntimeError, match=r"not run the same operations.*test_optimizers.py.*single device"):
+        make_trainer(strategy).fit(module)
+    return module.global_step
+
+
+@pytest.mark.parametrize("strategy", ["stoke_oss", "stoke_fsdp"])
+def test_an_optimizer_that_divides_its_work_among_ranks_is_stopped(run, strategy):
+    assert run(share_out, strategy) == [0, 0]
+
+
+@pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_fsdp", "stoke_deepspeed_zero1"])
+def test_it_steps_on_the_masters_of_half_precision_weights(run, strategy):
+    results = run(fit_with, strategy, "Adafactor", precision="stoke_deepspeed_bf16", max_epochs=1)
+    assert_as_in_one_process(
+        results, run(fit_with, "stoke_ddp", "Adafactor", precision="stoke_deepspeed_bf16", max_epochs=1)[0], HALF
+    )

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import checkpoint
 
+from stoke_lightning import StokeCheckpointIO
+from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
 from tests.support.training import SHARDED
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
@@ -455,6 +457,17 @@ class TriesOtherWeightsOnOneRank(User):
             self.loss(PROBE.to(self.device)).backward()  # as for a saliency map
 
 
+@user
+class IsCompiled(User):
+    def __init__(self):
+        super().__init__()
+        torch.compiler.reset()
+        self.penalty = torch.compile(lambda: self.net.blocks[0].fc.weight.square().sum(), backend="eager")
+
+    def training_step(self, rows):
+        return self.loss(rows) + 0.1 * self.penalty()
+
+
 @cache
 def in_one_process(kind):
     return fit_user("auto", kind)
@@ -476,3 +489,38 @@ def test_as_in_one_process(run, strategy, kind):
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss", "stoke_horovod", "stoke_deepspeed"])
 def test_where_every_rank_has_whole_gradients(run, strategy, kind):
     assert_as_in_one_process(run(fit_user, strategy, kind), in_one_process(kind))
+
+
+def stop_and_resume(strategy, form, folder):
+    saves = callbacks.ModelCheckpoint(folder, "first", save_on_train_epoch_end=True)
+    plugins = [StokeCheckpointIO(form, asynchronous=form == "folder")]
+    fit_user(strategy, AveragesInADict, max_epochs=1, callbacks=[saves], enable_checkpointing=True, plugins=plugins)
+    return fit_user(strategy, AveragesInADict, ckpt_path=folder / "first.ckpt")
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+def test_sharded_tensors_of_the_users_are_saved_whole(ranks, form, tmp_path):
+    start, end, seen = in_one_process(AveragesInADict)
+    average = {key: value for key, value in seen.items() if key[0] == "average"}
+    results = [
+        (*weights, {key: its[key] for key in average})
+        for *weights, its in ranks(2)(stop_and_resume, "stoke_fsdp", form, tmp_path)
+    ]
+    assert_as_in_one_process(results, (start, end, average))
+
+
+def keeping_nothing(strategy, kind):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ledger, "_MOST_KEPT_BYTES", 0)
+        return fit_user(strategy, kind)
+
+
+@pytest.mark.parametrize("kind", [ReadsOnOneRank, AveragesInACopy, TriesOtherWeightsOnOneRank])
+def test_writes_too_large_to_keep_the_old_shards(ranks, kind):
+    assert_as_in_one_process(ranks(2)(keeping_nothing, "stoke_fsdp", kind), in_one_process(kind))
+
+
+@pytest.mark.parametrize("kind", [ClipsBeforeTheStep, ReadsOnOneRank])
+def test_under_hybrid_sharding(ranks, kind):
+    results = ranks(4)(fit_user, "stoke_fsdp", kind, settings={"shard_group_size": 2})
+    assert_as_in_one_process(results, in_one_process(kind))

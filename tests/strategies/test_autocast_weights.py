@@ -269,11 +269,6 @@ def an_assignment(block, rows):
     return rows
 
 
-def change_a_gathered_weight(habit):
-    with pytest.raises(RuntimeError, match=r"'net.blocks.0.up.weight' was changed while it was gathered"):
-        fit_blocks("stoke_fsdp", habit)
-
-
 @pytest.mark.parametrize("habit", [a_late_change, an_assignment])
-def test_a_change_that_would_be_lost_is_an_error(ranks, habit):
-    ranks(2)(change_a_gathered_weight, habit)
+def test_a_change_to_a_gathered_weight_lasts(ranks, habit):
+    assert_matches(train_plainly(Blocks(habit=habit)), ranks(2)(fit_blocks, "stoke_fsdp", habit))

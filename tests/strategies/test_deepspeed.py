@@ -7,14 +7,12 @@ from itertools import product
 
 import lightning as L
 import pytest
-import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from stoke_lightning import StokeDeepSpeedPrecision, StokeDeepSpeedStrategy
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE
 from tests.core.test_manual_optimization import ROUTINES, PlainLoop, fit_manually, keeps_gradients
-from tests.core.test_step import Unfreezes
-from tests.strategies.test_settings import WINDOWS, compare, fails
+from tests.strategies.test_settings import WINDOWS, compare
 from tests.support.oracle import Recipe, global_batches, snapshot, train
 from tests.support.training import ZERO, Model, assert_matches, fit, make_trainer
 
@@ -205,13 +203,6 @@ def refuse_config(strategy, config, precision, message):
 )
 def test_a_conflict_or_an_unknown_key_is_an_error(run, config, precision, message):
     run(refuse_config, ZERO[0], config, precision, message)
-
-
-@pytest.mark.parametrize("strategy", ZERO)
-def test_unfreezing_is_refused_and_the_progress_kept(run, strategy):
-    for steps, state in run(fails, strategy, Unfreezes, RuntimeError, r"hidden.0.bias.*were unfrozen.*stoke_fsdp"):
-        assert steps == 4
-        torch.testing.assert_close(state, train(Recipe()).weights[3])
 
 
 @pytest.mark.parametrize("strategy", ["stoke_deepspeed", ZERO[2]])

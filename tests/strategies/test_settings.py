@@ -159,11 +159,11 @@ class Branches(Model):
         return torch.optim.SGD(self.parameters(), lr=0.1, weight_decay=0.1)
 
 
-@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize(("precision", "finds"), [(None, True), ("stoke_apex_o2", None)])
 @pytest.mark.parametrize(
     ("strategy", "settings"), [*((name, {}) for name in DISTRIBUTED), ("stoke_oss_sddp", {"reduce_buffer_size": 100})]
 )
-def test_find_unused_parameters(run, strategy, settings, precision):
+def test_unused_parameters(run, strategy, settings, precision, finds):
     net = with_extras(Net())
     start, optimizer = snapshot(net), torch.optim.SGD(net.parameters(), lr=0.1, weight_decay=0.1)
     for index, batch in enumerate(global_batches(6)):
@@ -171,16 +171,10 @@ def test_find_unused_parameters(run, strategy, settings, precision):
         if index % 2:
             optimizer.step()
             optimizer.zero_grad()
-    settings = {**settings, "find_unused_parameters": True}
+    settings = {**settings, "find_unused_parameters": finds}
     states = run(fit, strategy, precision, Recipe(epochs=1, accumulate=2), model=Branches, settings=settings)
     assert_matches(Reference(start, snapshot(net), {}, [], [], [], []), states, precision)
     assert torch.equal(states[0]["never"], start["never"])
-
-
-class NeverUsed(Model):
-    def __init__(self, recipe=None):
-        super().__init__(recipe)
-        self.never = nn.Parameter(torch.ones(3))
 
 
 def fails(strategy, model, error, message, precision=None, recipe=None, settings=None):
@@ -188,13 +182,6 @@ def fails(strategy, model, error, message, precision=None, recipe=None, settings
     with pytest.raises(error, match=message):
         make_trainer(strategy, precision, recipe, settings).fit(module)
     return module.trainer.global_step, snapshot(module.net)
-
-
-@pytest.mark.parametrize("strategy", DISTRIBUTED)
-def test_an_unused_parameter_stops_the_first_step_and_names_the_setting(run, strategy):
-    for steps, state in run(fails, strategy, NeverUsed, RuntimeError, r"\['never'\].*find_unused_parameters=True"):
-        assert steps == 0
-        assert_identical(state, snapshot(Net()))
 
 
 class OrderByRank(Model):
@@ -226,7 +213,7 @@ class TwoGradients(Model):
 
 @pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_horovod", "stoke_deepspeed_zero2"])
 def test_two_gradients_for_a_weight_in_one_backward(run, strategy):
-    run(fails, strategy, TwoGradients, RuntimeError, "second gradient.*find_unused_parameters=True")
+    assert_matches(train(Recipe()), run(fit, strategy, model=TwoGradients))
     states = run(fit, strategy, model=TwoGradients, settings={"find_unused_parameters": True})
     assert_matches(train(Recipe()), states)
 

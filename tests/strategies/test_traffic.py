@@ -13,7 +13,7 @@ from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, make_train
 
 WIDTH, BLOCKS = 48, 3
 TENSORS, NUMEL = 2 * BLOCKS, BLOCKS * WIDTH * (WIDTH + 1)
-ROLL_CALL = 120  # bytes
+ROLL_CALL = 136  # bytes
 
 
 class Blocks(L.LightningModule):

@@ -23,6 +23,7 @@ from tests.support.training import (
     Model,
     assert_matches,
     fit,
+    held_of,
     make_trainer,
     my_batches,
 )
@@ -460,9 +461,7 @@ def test_fairscales_divide_factors(ranks, name, expected):
 
 def hybrid(size, path):
     recipe, held = Recipe("AdamW", clip=0.5), []
-    look = L.pytorch.callbacks.LambdaCallback(
-        on_train_end=lambda _, m: held.append(m.net.head.weight.value.local.numel())
-    )
+    look = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda _, m: held.append(held_of(m.net.head.weight).numel()))
     trainer = make_trainer("stoke_fsdp", None, recipe, {"shard_group_size": size}, max_epochs=1, callbacks=[look])
     trainer.fit(Model(recipe))
     trainer.save_checkpoint(path)

@@ -13,7 +13,6 @@ import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.support import warm
@@ -28,17 +27,13 @@ class Faulty(Model):
     def __init__(self, fault, folder):
         super().__init__(Recipe(batchnorm=fault == "no forward"))
         self.fault, self.folder = fault, folder
-        self.spare = torch.nn.Parameter(torch.ones(3))
 
     def setup(self, stage):
         os.environ.update(TEST_RANK=str(self.global_rank))
 
-    def on_before_zero_grad(self, optimizer):
-        self.spare.grad = None
-
     def training_step(self, batch):
         if self.global_step != 2 or self.global_rank != (not self.fault.endswith("0")):
-            return super().training_step(batch) + self.spare.sum()
+            return super().training_step(batch)
         (self.folder / "fault").touch()
         kind = self.fault.removesuffix(" 0")
         if kind == "raises":
@@ -49,7 +44,7 @@ class Faulty(Model):
             time.sleep(60)
         if kind in ("none", "no forward"):
             return None
-        return super().training_step(batch) + (0 if kind == "unused" else self.spare.sum())
+        return super().training_step(batch)
 
 
 def train(fault, strategy, folder, **settings):

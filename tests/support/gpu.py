@@ -45,7 +45,7 @@ def forbid_waits(forbidden):
 class ForbidsWaits(L.Callback):
     """From the start of a batch to that of the next, once the first steps are over.
 
-    Not in steps 4 and 8, after which the strategies that shard weights compare the ranks' calls.
+    Not in steps 4 and 8, after which the strategies that shard weights pool what they have seen of autocast.
     """
 
     def __init__(self, steps=(5, 6, 10, 11, 12)):

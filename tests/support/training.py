@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import stoke_lightning as stoke
+from stoke_lightning.sharding.tensor import ShardedTensor
 from tests.support.oracle import FP32, HALF, Net, Recipe, global_batches, loss_of, snapshot
 from tests.support.ranks import accelerator_name, rank, world_size
 
@@ -136,3 +137,8 @@ def assert_matches(reference, states, precision=None):
     """Every rank has the same weights, and they are the reference's."""
     assert_identical(*states)
     assert reference.error(states[0]) < tolerance(precision)
+
+
+def held_of(tensor):
+    """The memory that this rank has of a parameter, a gradient or an entry of an optimizer's state."""
+    return tensor.value.local if isinstance(tensor, ShardedTensor) else tensor

@@ -30,9 +30,9 @@ class _WholeWeights(Configured, HookedEngine):
             before = {param: dict(vars(param)) for param in params}
             # A list, so that DeepSpeed neither casts the user's module nor hooks it.
             self.engines[dtype] = start_engine(nn.ParameterList(params), config, self.ranks.device, self.until_release)
-            for param, attributes in before.items():
-                _keep_only_numbers(param, attributes)
-                self.until_release.callback(_restore_attributes, param, attributes)
+            for pair in before.items():
+                _keep_only_numbers(*pair)
+                self.until_release.callback(_restore_attributes, *pair)
         self.watch_gradients()
 
     def takes(self, param: Tensor) -> bool:

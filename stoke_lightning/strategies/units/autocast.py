@@ -7,6 +7,7 @@ needs no copy. If something asks for its fp32 values after all, they are fetched
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,9 +20,11 @@ from torch.utils._pytree import tree_map_only
 from stoke_lightning.core.casting import HALF_TYPES
 from stoke_lightning.core.shards import Shard
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.strategies.units.gathered import outside_the_compiler
 
 # Thinner weights save little, and tables of biases go to `flex_attention`, which takes no tensor subclass.
 _LEAST_THICKNESS = 64
+_BASE: Any = torch._C.TensorBase
 _OF_THE_PARAMETER = ("data", "grad", "requires_grad")
 
 
@@ -55,6 +58,7 @@ class Use:
     # The matrix as it was last gathered, and its values in the other types that were asked for.
     gathered: Tensor | None = None
     others: dict[torch.dtype, Tensor] = field(default_factory=dict)
+    before_write: Tensor | None = None
 
     def values(self, view: Tensor, dtype: torch.dtype) -> Tensor:
         """A view of the gathered matrix, in any type. The result has a version counter of its own."""
@@ -84,6 +88,14 @@ class Use:
         exact: Tensor = value.ledger.alone(value.content)
         return exact.view(self.shard.shape)
 
+    def note_write(self) -> None:
+        """Backward must find the half-precision values that forward has used so far, and could not make them again."""
+        assert self.gathered is not None
+        if not self.written:
+            self.others = {dtype: other for dtype, other in self.others.items() if dtype == torch.float32}
+            self.before_write = None if self.gathered.dtype == torch.float32 else self.gathered.clone()
+        self.written = True
+
     def free(self) -> None:
         """Autograd has saved autocast's copy itself, and in place of fp32 values the weight that gave them."""
         self.others.pop(torch.float32, None)
@@ -91,6 +103,9 @@ class Use:
             other.untyped_storage().resize_(0)
 
     def refill(self) -> None:
+        if self.gathered is not None and self.before_write is not None:
+            self.gathered.data.copy_(self.before_write)
+            self.before_write = None
         for dtype in self.others:
             self._filled(dtype)
 
@@ -142,7 +157,9 @@ class AutocastWeight(Tensor):
         if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and op is not torch.ops.aten.view.dtype:
-            views = tree_map_only(Tensor, lambda view: cls(view, first.role), op(first.gathered, *args[1:], **kwargs))
+            views = op(first.gathered, *args[1:], **kwargs)
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+                views = tree_map_only(Tensor, lambda view: cls(view, first.role), views)
             return return_and_correct_aliasing(op, args, kwargs, views)
         if torch.Tag.inplace_view in op.tags and isinstance(first, cls):
             first.gathered = op(first.gathered.detach(), *args[1:], **kwargs)
@@ -157,7 +174,7 @@ class AutocastWeight(Tensor):
 
     def note_write(self) -> None:
         if use := _use_of(self.gathered):
-            use.written = True
+            use.note_write()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _OF_THE_PARAMETER and "param" in vars(self):
@@ -168,18 +185,15 @@ class AutocastWeight(Tensor):
             self.gathered = value.gathered
         super().__setattr__(name, value)
 
-    @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def _shown_data(self) -> Tensor:
         """A write to it must leave a trace."""
-        return self.param.data if "param" in vars(self) and not torch.compiler.is_compiling() else self.detach()
+        return self.param.data if "param" in vars(self) and outside_the_compiler() else self.detach()
 
-    data = data.setter(torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined]
+    def _shown_grad(self) -> Any:
+        return self.param.grad if "param" in vars(self) and outside_the_compiler() else _BASE.grad.__get__(self)
 
-    @property
-    def grad(self) -> Tensor | None:  # type: ignore[override]
-        return self.param.grad if "param" in vars(self) else torch._C.TensorBase.grad.__get__(self)  # type: ignore
-
-    grad = grad.setter(torch._C.TensorBase.grad.__set__)  # type: ignore[attr-defined]
+    data: Any = property(_shown_data, _BASE.data.__set__)
+    grad: Any = property(_shown_grad, _BASE.grad.__set__)
 
     def in_type(self, dtype: torch.dtype, op: Any = None) -> Tensor:
         if use := _use_of(self.gathered):
@@ -251,7 +265,7 @@ class Autocast:
             self._types.add(torch.get_autocast_dtype(gathered.device.type))
         elif gathered.dtype == torch.float32:
             return gathered
-        use.gathered = gathered
+        use.gathered, use.before_write = gathered, None
         use.others.pop(gathered.dtype, None)
         _USES.setdefault(gathered.untyped_storage(), {})[int(gathered.storage_offset())] = weakref.ref(use)
         return AutocastWeight(gathered, use.role)

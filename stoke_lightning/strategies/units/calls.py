@@ -50,7 +50,7 @@ class Calls:
         """Within a training step the engine gathers it, if all ranks call it."""
         in_step = self._root.is_open or (self.open_root is not None and unit is self._root)
         if in_step and torch.is_grad_enabled():
-            wanted = [unit] if self._schedule.call(unit.name) else None
+            wanted = [unit] if self._schedule.call(unit.label) else None
         else:
             wanted = self._lender.ask(unit)
         if in_step and wanted == [unit]:
@@ -80,24 +80,22 @@ class Calls:
         return None
 
     def _enter_owner(self, params: list[Tensor]) -> None:
-        """The root is gathered once in a step, and a weight may be frozen for one call. Outside a step, each of its
-        parameters gathers itself."""
+        """The root is gathered once in a step, and a weight may be frozen for one call."""
         root = self._root
         self._placed.append(False)
-        if root.placed is None and self.open_root is not None:
+        if root.placed is None:
             self._gather(root)
             self._placed[-1] = not root.is_open
-        for param in params if root.is_open and root.placed is not None else ():
-            if not param.requires_grad and root.placed[param].requires_grad:
-                root.show(param, root.placed[param].detach())
+        weights = root.placed or {}
+        for param in (param for param in params if not param.requires_grad and weights[param].requires_grad):
+            root.show(param, weights[param].detach())
 
     def _leave_owner(self, params: list[Tensor], output: Any) -> None:
-        root = self._root
         if self._placed.pop():
-            root.unplace()
-        for param in params if root.is_open and root.placed is not None else ():
-            if not param.requires_grad:
-                root.show(param, root.placed[param])
+            self._root.unplace()
+        for param in (param for param in params if not param.requires_grad):
+            if (weights := self._root.placed) is not None:
+                self._root.show(param, weights[param])
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -61,7 +61,7 @@ class UnitEngine(CuttingEngine):
             self.mark(ROLL_CALL)
 
     def _join_call(self, name: str) -> None:
-        unit = next(unit for unit in self.units if unit.name == name)
+        unit = next(unit for unit in self.units if unit.label == name)
         if unit.root:
             self._open_root()
         else:
@@ -153,10 +153,10 @@ class UnitEngine(CuttingEngine):
 
     def _fill_in_gradients(self) -> None:
         """A unit that has a gradient on some rank is reduced on all."""
-        posts = self.mark("the end of accumulation", [unit.name for unit in self.units if unit.has_gradients])
+        posts = self.mark("the end of accumulation", [unit.label for unit in self.units if unit.has_gradients])
         wanted = {name for post in posts or () for name in post.note}
         for unit in reversed(self.units):
-            if unit.name in wanted:
+            if unit.label in wanted:
                 unit.leave_backward()
 
     def publish(self, shards: Sequence[Shard]) -> None:

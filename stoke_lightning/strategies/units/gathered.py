@@ -18,22 +18,30 @@ class _LikeTensor(type(Tensor)):  # type: ignore[misc]
     __hash__ = type.__hash__
 
 
-def _of_parameter(name: str) -> property:
-    return property(lambda self: getattr(self.param, name), lambda self, value: setattr(self.param, name, value))
+def outside_the_compiler() -> bool:
+    """`torch.compile` looks at `.grad`, `.data` and the class of its inputs, and must find those of the copy."""
+    is_tracing = torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+    return not is_tracing and not is_in_torch_dispatch_mode()
 
 
-class StandsForParameter:
+def _of_parameter(name: str) -> Any:
+    own = getattr(torch._C.TensorBase, name)
+
+    def get(weight: Any) -> Any:
+        return own.__get__(weight) if torch._guards.TracingContext.try_get() else getattr(weight.param, name)
+
+    return property(get, lambda weight, value: setattr(weight.param, name, value))
+
+
+class _StandsForParameter:
     """What belongs to the parameter, and not to its values, is the parameter's."""
 
     param: Tensor
     grad = _of_parameter("grad")
     # A write through it would leave no trace on the copy.
     data = _of_parameter("data")
-
-    @property
-    def _is_param(self) -> bool:
-        """What `isinstance(weight, nn.Parameter)` asks. `torch.compile` must not take it for a tensor that lasts."""
-        return not is_in_torch_dispatch_mode() and torch._guards.TracingContext.try_get() is None
+    # What `isinstance(weight, nn.Parameter)` asks.
+    _is_param: Any = property(lambda _: outside_the_compiler())
 
     @property
     def requires_grad(self) -> bool:
@@ -61,7 +69,7 @@ class _GatheredView(Tensor, metaclass=_LikeTensor):
     """Operators take it as a plain tensor, at no cost. A write to it shows in the version of the weight."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    data = property(Tensor.detach, lambda view, new: Tensor.data.__set__(view, new))  # type: ignore
+    data = property(Tensor.detach, torch._C.TensorBase.data.__set__)  # type: ignore
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
@@ -70,8 +78,8 @@ class _GatheredView(Tensor, metaclass=_LikeTensor):
         return repr(self.as_subclass(Tensor))
 
 
-class GatheredWeight(StandsForParameter, _GatheredView):  # type: ignore[misc]
-    pass
+class GatheredWeight(_StandsForParameter, _GatheredView):  # type: ignore[metaclass]
+    __setattr__ = object.__setattr__
 
 
 def _keeping_track(method: Callable[..., Tensor]) -> Callable[..., Tensor]:

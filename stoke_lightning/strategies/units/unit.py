@@ -74,7 +74,7 @@ class Pass:
 class Unit(Placement):
     def __init__(self, name: str, slots: Slots, shared: Pass, autocast: Autocast, *, root: bool) -> None:
         super().__init__(slots)
-        self.name = "the root unit" if root else f"the unit {name!r}"
+        self.name, self.label = name, "the root unit" if root else f"the unit {name!r}"
         self.root = root
         self.names: dict[Tensor, str] = {}
         self.holders: list[tuple[Holder, list[Tensor]]] = []
@@ -148,7 +148,7 @@ class Unit(Placement):
             holder.after_forward()
         if anchor is not None and output is not None and not found:
             raise RuntimeError(
-                f"A {type(output).__name__} in which no tensor was found came from {self.name}, so backward would not "
+                f"A {type(output).__name__} in which no tensor was found came from {self.label}, so backward would not "
                 "gather its weights. Return tensors, in tuples, dicts or dataclasses, or change `units`."
             )
         results = list(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
@@ -170,7 +170,7 @@ class Unit(Placement):
         """The weights are placed again, for activation checkpointing."""
         if not self._in_backward:
             if not self.root:
-                self._pass.schedule.mark(f"the backward pass of {self.name}")
+                self._pass.schedule.mark(f"the backward pass of {self.label}")
                 self._forget_old_copies()
             self._in_backward = True
             # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
@@ -195,7 +195,7 @@ class Unit(Placement):
     def leave_backward(self) -> None:
         sends = self._pass.running and self._pass.reduces
         if sends:
-            self._pass.schedule.mark(f"the reduction of {self.name}")
+            self._pass.schedule.mark(f"the reduction of {self.label}")
         self._in_backward = False
         self.unplace()
         self._free_copies()
