@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.blocks import STEPS, Blocks, BlocksModel, train_plainly
 from tests.support.oracle import Recipe, snapshot
+from tests.support.ranks import world_size
 from tests.support.traffic import RecordsTraffic
 from tests.support.training import CUT_WEIGHTS, assert_matches, make_trainer
 
@@ -258,14 +259,20 @@ def test_a_graph_that_outlives_an_optimizer_step(ranks):
     torch.testing.assert_close(sharded, whole)
 
 
+def ends_its_batch(block):
+    """The plain loop runs the ranks' parts one after the other."""
+    return block.part == 1 or world_size() > 1
+
+
 def a_late_change(block, rows):
-    if block.step > 1:
+    if block.step > 1 and ends_its_batch(block):
         nn.init.zeros_(block.up.weight.data)
     return rows
 
 
 def an_assignment(block, rows):
-    block.up.weight.data = block.up.weight.data.renorm(2, 0, 0.25)
+    if ends_its_batch(block):
+        block.up.weight.data = block.up.weight.data.renorm(2, 0, 0.25)
     return rows
 
 
