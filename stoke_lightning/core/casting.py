@@ -69,7 +69,7 @@ class CastModule:
     """Applies a `Casting` to a module. Parameters stay the same objects, so optimizers keep pointing at them."""
 
     def __init__(self, module: nn.Module, casting: Casting, *, leave_parameters: bool = False) -> None:
-        # The type that each cast parameter takes. An engine that cuts parameters up casts them itself, as it cuts.
+        # The type that each cast parameter takes. An engine that shards parameters casts them itself.
         self.types: dict[Tensor, torch.dtype] = {}
         self._boundary = _Boundary(casting.weights, casting.outputs)
         # The weights as they were. The shard view takes them over, as masters.

@@ -42,7 +42,7 @@ def page_out(tensor: Tensor) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the memory of freed whole tensors when the pieces that stay lie between them."""
+    """glibc keeps the memory of freed whole tensors when the shards that stay lie between them."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

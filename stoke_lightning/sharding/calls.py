@@ -86,7 +86,7 @@ class Call:
         parts: list[Any] = [digest(self.op.name())]
         for leaf in self._leaves:
             if isinstance(leaf, View):
-                parts.append((leaf.value.content.name, tuple(leaf.shape), leaf.stride(), leaf.storage_offset()))
+                parts.append((leaf.value.name, tuple(leaf.shape), leaf.stride(), leaf.storage_offset()))
             elif isinstance(leaf, Tensor) and is_number(leaf):
                 parts.append(digest(leaf.item()))
             elif isinstance(leaf, _CONSTANTS):

@@ -16,7 +16,7 @@ def gather_kept_tensors(ledger: Ledger, spared: Container[Value], room: Callable
     """Every rank must call it. `room` gives lasting memory for a whole tensor."""
     kept = [value for value in ledger.values() if value not in spared]
     ledger.meet("the end of the run")  # a rank may also still be reading in its last hook
-    for value in sorted((value for value in kept if value.shared), key=lambda value: value.content.name):
+    for value in sorted((value for value in kept if value.shared), key=lambda value: value.name):
         whole = ledger.gather(value)
         ledger.make_whole(value, room(whole).copy_(whole))
     for value in ledger.whole_values():

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import count
 from typing import Any
-from weakref import WeakMethod, WeakValueDictionary, ref
+from weakref import WeakMethod, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -19,26 +19,23 @@ from torch import Tensor
 from stoke_lightning.distributed.places import users_place
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Post, Turns
+from stoke_lightning.sharding.history import History
 from stoke_lightning.sharding.layout import Layout, Replicated
 from stoke_lightning.sharding.lockstep import Lockstep
 from stoke_lightning.sharding.server import MissingShard, ShardServer, one_rank_write_error
-from stoke_lightning.sharding.values import Content, Recipe, SameAs, Value
+from stoke_lightning.sharding.values import Content, Name, Recipe, SameAs, Value
 
 # Of old shards, and of recipes that build on each other. Past these, ranks compare their names at once.
 _MOST_KEPT_BYTES, _MOST_RECIPES = 64 * 2**20, 100
-_EVENTS_KEPT = 16
 _MODULUS = 2**62
-
-Name = tuple[int, int]
 
 
 class Ledger:
     def __init__(self, ranks: Ranks, turns: Turns, mark: "WeakMethod[Callable[[str, Any], list[Post] | None]]") -> None:
         """`mark` is the engine's, which a tensor that the user keeps must not keep alive."""
         self.ranks, self.turns, self._mark = ranks, turns, mark
-        self.server = ShardServer(turns, ranks.rank, self._find)
-        # The number of times that the engine has written weights or gradients.
-        self.generation = 0
+        self.history = History(None if turns.roll is None or ranks.device.type == "cpu" else ranks.device)
+        self._server = ShardServer(turns, ranks.rank, self.history)
         # Whether user code runs between the engine's collectives and its writes. It is the same on all ranks.
         self.users_step_code = False
         # Whether all ranks are known to run the same code, as in an optimizer's step.
@@ -48,18 +45,10 @@ class Ledger:
         # The sum of the weights' keys.
         self.weights = 0
         self._serial = count(1)
-        self._shared: dict[int, ref[Value]] = {}
         # The values that have a recipe, and those whose address was taken.
         self._derived: WeakValueDictionary[int, Value] = WeakValueDictionary()
         self._pinned: list[Value] = []
         self._whole: WeakValueDictionary[int, Value] = WeakValueDictionary()
-        # Shards that were overwritten or freed since the last roll call, and the size of the overwritten ones.
-        self._kept: dict[Name, tuple[Tensor, torch.Event | None]] = {}
-        self._freed: dict[Name, tuple[Tensor, torch.Event | None]] = {}
-        self._kept_bytes = 0
-        # For a weight that the user has written, the generation and the shard of each earlier key.
-        self._earlier: dict[int, tuple[int, Tensor]] = {}
-        self._complete: dict[int, torch.Event | None] = {}
         self._last_read: tuple[int, Name, Tensor] | None = None
         self._has_read = self._writing = False
         self._listed: list[Value] = []
@@ -68,7 +57,8 @@ class Ledger:
 
     def close(self) -> None:
         self.closed, self.on_roll_call, self._last_read = True, lambda: None, None
-        self._kept, self._freed, self._earlier, self._pinned, self._listed = {}, {}, {}, [], []
+        self._pinned, self._listed = [], []
+        self.history.forget()
 
     # Making values
 
@@ -87,27 +77,23 @@ class Ledger:
 
     def share(self, value: Value) -> Value:
         """The engine holds it from now on. Every rank must call it."""
-        value.key, value.held, value.shared = hash((next(self._serial),)), True, True
+        value.key, value.held = hash((next(self._serial),)), True
         if value.recipe is not None:
             value.recipe = None
             del self._derived[id(value)]
-        self._shared[id(value)] = ref(value)
+        self.history.add(value)
         return value
 
     def drop(self, value: Value) -> None:
         """Another rank may still have it."""
-        if id(value) in self._shared:
-            if not (self.lockstep or self.closed or (value.held and self._writing)):
-                freed = self._freed if value.held else self._kept
-                freed[value.key, self.generation if value.held else value.generation] = value.local, self._event(value)
-            del self._shared[id(value)]
+        self.history.remove(value, keep=not (self.lockstep or self.closed or (value.held and self._writing)))
 
     def make_whole(self, value: Value, whole: Tensor) -> None:
         """From now on it is this rank's own, as a plain tensor is."""
         self.drop(value)
         self._derived.pop(id(value), None)
         value.layout, value.local = Replicated(value.layout.numel), whole
-        value.held, value.shared, value.recipe = False, False, None
+        value.held, value.recipe = False, None
         self._whole[id(value)] = value
 
     def wrap_whole(self, whole: Tensor) -> Value:
@@ -120,8 +106,7 @@ class Ledger:
         return list(self._whole.values())
 
     def values(self) -> list[Value]:
-        found = (reference() for reference in list(self._shared.values()))
-        return list(dict.fromkeys([*(value for value in found if value is not None), *self._derived.values()]))
+        return list(dict.fromkeys([*self.history.values(), *self._derived.values()]))
 
     # Reading
 
@@ -162,7 +147,7 @@ class Ledger:
 
         def whole(of: Content) -> Tensor:
             if of.name not in known:
-                found = of.recipe(whole) if of.recipe else self.server.fetch(of, may_come=may_come)
+                found = of.recipe(whole) if of.recipe else self._server.fetch(of, may_come=may_come)
                 known[of.name] = found.to(self.ranks.device)
             return known[of.name]
 
@@ -185,9 +170,9 @@ class Ledger:
         while self._pinned:
             value = self._pinned.pop()
             assert value.pinned is not None
-            with self.server.lock:
+            with self.history.lock:
                 value.local.copy_(value.layout.take(value.pinned))
-            value.pinned = None
+            value.pinned = self._last_read = None
             if value.copy is not None:
                 value.copy.note_write(in_copy=False)
 
@@ -198,15 +183,11 @@ class Ledger:
         if self.lockstep:
             return
         nbytes = value.layout.numel * value.local.itemsize // max(len(value.layout.spans), 1) * value.shared
-        full = self._kept_bytes + nbytes > _MOST_KEPT_BYTES or value.depth > _MOST_RECIPES
-        if (full and self.together(f"write {value.content.name}")) or self.turns.roll is None:
+        full = self.history.kept_bytes + nbytes > _MOST_KEPT_BYTES or value.depth > _MOST_RECIPES
+        if (full and self.together(f"write {value.name}")) or self.turns.roll is None:
             self.meet("a write to a sharded tensor")
         elif value.shared:
-            name, self._kept_bytes = value.content.name, self._kept_bytes + nbytes
-            with self.server.lock:
-                self._kept.setdefault(name, (value.local.clone(), self._record()))
-                if value.held:
-                    self._earlier.setdefault(value.key, (self.generation, value.local))
+            self.history.keep_copy(value, nbytes)
 
     def overwrite(self, value: Value, key: int, recipe: Recipe | None = None, *, source: Content | None = None) -> None:
         """The shard has changed: by an operation with this digest, or to a copy of `source`."""
@@ -217,10 +198,10 @@ class Ledger:
             return
         place = users_place() if value.shared else value.place
         if source is None:
-            self._rename(value, (key, 0), None if value.shared else recipe, place)
+            self._rename(value, (hash((key, value.serial)), 0), None if value.shared else recipe, place)
         elif not value.held:
             self._become_copy(value, source)
-        elif source.origin == id(value) and source.name[1] == self.generation:  # it is as it was
+        elif source.origin == id(value) and source.name[1] == self.history.generation:  # it is as it was
             is_own = not isinstance(source.recipe, SameAs) or source.recipe.content.name != source.name
             self._rename(value, source.name, source.recipe if is_own else None, source.place)
         else:
@@ -231,10 +212,10 @@ class Ledger:
         value.origin = content.origin
 
     def _rename(self, value: Value, name: Name, recipe: Recipe | None, place: str) -> None:
-        with self.server.lock:
+        with self.history.lock:
             self.weights += (name[0] - value.key) * value.is_weight
             (value.key, value.generation), value.recipe, value.place, value.origin = name, recipe, place, 0
-            value.written, value.written_in = self._record() if value.shared else None, self.generation
+            self.history.note_written([value] if value.shared else [])
         if recipe is not None:
             self._derived[id(value)] = value
         elif value.shared:
@@ -248,7 +229,7 @@ class Ledger:
         A rank waits for the others only if it has cause to think that one of them may be reading.
         """
         self.unpin()
-        waits = self._has_read or self.server.has_served or len(self._derived) > 0
+        waits = self._has_read or self.history.is_watched or len(self._derived) > 0
         mark = self._mark()
         assert mark is not None
         posts = mark(label, True if waits and not self.users_step_code else None)
@@ -260,13 +241,12 @@ class Ledger:
                 if value.is_weight:
                     raise one_rank_write_error(value.place)
                 self._keep_alone(value)
-        self._freed, self._writing = {}, True
+        self.history.forget_gradients()
+        self._writing = True
 
     def after_write(self) -> None:
-        with self.server.lock:
-            self._complete[self.generation + 1] = self._record()
-            self._complete.pop(self.generation - _EVENTS_KEPT, None)
-            self.generation, self._writing = self.generation + 1, False
+        self.history.next_generation()
+        self._writing = False
 
     # Roll calls
 
@@ -287,23 +267,25 @@ class Ledger:
     def after_roll_call(self, agreed: bool) -> None:
         if not agreed:
             self._settle_differences()
-        written = self._record() if self._derived else None
-        with self.server.lock:
-            for value in self._derived.values():
-                value.shared, value.recipe, value.depth = True, None, 0
-                value.written, value.written_in = written, self.generation
-                self._shared[id(value)] = ref(value)
+        confirmed = sorted(self._derived.values(), key=lambda value: value.name)
+        with self.history.lock:
+            self.history.note_written(confirmed)
+            for value in confirmed:
+                value.recipe, value.depth = None, 0
+                if not value.shared:
+                    value.serial = next(self._serial)
+                    self.history.add(value)
             self._derived.clear()
-            self._kept, self._freed, self._earlier, self._kept_bytes = {}, {}, {}, 0
+            self.history.forget()
         self._listed, self._last_read = [], None
         self.turns.forget()
 
     def _settle_differences(self) -> None:
         roll, values = self.turns.roll, self._listed
         assert roll is not None
-        names = Counter((value.content.name, value.is_weight) for value in values)
+        names = Counter((value.name, value.is_weight) for value in values)
         everyone = roll.gather(names)
-        odd = [v for v in values if any(its[key := (v.content.name, v.is_weight)] != names[key] for its in everyone)]
+        odd = [v for v in values if any(its[key := (v.name, v.is_weight)] != names[key] for its in everyone)]
         problems = [str(one_rank_write_error(value.place)) for value in odd if value.is_weight and value.place]
         for value in () if any(value.is_weight for value in odd) else odd:
             try:
@@ -320,36 +302,6 @@ class Ledger:
             if value.held and value.place:
                 raise
             # No harm is done unless the user reads it.
-            self._shared.pop(id(value), None)
+            self.history.remove(value, keep=True)
             self._derived.pop(id(value), None)
-            value.shared, value.recipe, value.lost = False, None, str(error)
-
-    # Serving the other ranks
-
-    def _find(self, name: Name) -> tuple[Tensor, torch.Event | None] | None:
-        key, generation = name
-        if found := self._kept.get(name):
-            return found
-        values = (reference() for reference in list(self._shared.values()))
-        same_key = [value for value in values if value is not None and value.key == key]
-        for value in same_key:
-            if value.content.name == name:
-                return value.local, self._event(value)
-        if found := self._kept.get(name) or self._freed.get(name):
-            return found
-        # The engine overwrites nothing before a collective that the asker has yet to join. This host may be past that
-        # collective, but its device is not.
-        later = [(self.generation, value.local) for value in same_key if value.held]
-        for its_generation, local in [self._earlier[key]] if key in self._earlier else later:
-            if generation < its_generation:
-                return local, self._complete.get(generation)
-        return None
-
-    def _event(self, value: Value) -> torch.Event | None:
-        by_engine = value.held and value.written_in != self.generation
-        return self._complete.get(self.generation) if by_engine else value.written
-
-    def _record(self) -> torch.Event | None:
-        if self.turns.roll is None or self.ranks.device.type == "cpu":
-            return None
-        return torch.accelerator.current_stream(self.ranks.device).record_event()
+            value.recipe, value.lost = None, str(error)

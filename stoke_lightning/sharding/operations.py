@@ -152,11 +152,13 @@ def _on_whole_tensors(call: Call) -> Any:
 def write_back(value: Value, whole: Tensor) -> None:
     """The user has changed the engine's copy of a weight."""
     value.ledger.before_overwriting(value)
-    _store(value, whole, hash(value.content.name), None, in_copy=True)
+    _store(value, whole, hash(value.name), None, in_copy=True)
 
 
 def _store(value: Value, whole: Tensor, key: int, source: Content | None, in_copy: bool) -> None:
     value.local.copy_(value.layout.take(whole))
+    if value.pinned is not None:
+        value.pinned.copy_(whole)
     value.ledger.overwrite(value, key, source=source)
     if value.copy is not None:
         value.copy.note_write(in_copy=in_copy)

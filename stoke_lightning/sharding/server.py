@@ -3,9 +3,7 @@
 Their threads send their shards through the host. That is slow, so it serves only where a collective cannot.
 """
 
-import threading
 import time
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from enum import IntEnum
 
@@ -14,13 +12,11 @@ from torch import Tensor
 
 from stoke_lightning.distributed.places import users_place
 from stoke_lightning.distributed.turns import Turns, collectives_so_far
+from stoke_lightning.sharding.history import History
 from stoke_lightning.sharding.values import Content
 
 # The group's other messages have tag 0.
 _TAG = 1
-
-# Gives the shard of that name if this rank has it, and the event after which it may be read.
-Finder = Callable[[tuple[int, int]], tuple[Tensor, torch.Event | None] | None]
 
 
 class _Answer(IntEnum):
@@ -41,12 +37,8 @@ def one_rank_write_error(place: str) -> MissingShard:
 
 
 class ShardServer:
-    def __init__(self, turns: Turns, rank: int, find: Finder) -> None:
-        self._turns, self._rank, self._find = turns, rank, find
-        # Held while a shard is found and copied, and by whoever is about to overwrite one.
-        self.lock = threading.RLock()
-        # Whether another rank has ever read alone.
-        self.has_served = False
+    def __init__(self, turns: Turns, rank: int, history: History) -> None:
+        self._turns, self._rank, self._history = turns, rank, history
         if turns.roll is not None:
             self._group, self._timeout = turns.roll.group, turns.roll.timeout
             turns.mailbox.handlers["fetch"] = self._send
@@ -58,7 +50,7 @@ class ShardServer:
         for rank, start, stop in (span for span in content.layout.spans if span.start < span.stop):
             if rank != self._rank:
                 found = self._receive(rank, content, whole[start:stop], may_come)
-            elif found := (own := self._find(content.name)) is not None:
+            elif found := (own := self._history.find(content.name)) is not None:
                 assert own is not None
                 whole[start:stop] = own[0]
             if not found and content.place:
@@ -85,11 +77,10 @@ class ShardServer:
         return int(answer) == _Answer.FOLLOWS
 
     def _send(self, asker: int, clock: int, collectives: int, key: int, generation: int) -> None:
-        self.has_served = True
         # Before the search, since the main thread goes on.
         is_ahead = self._turns.clock > clock or collectives_so_far() > collectives
-        with self.lock:
-            found = self._find((key, generation))
+        with self._history.lock:
+            found = self._history.find((key, generation))
             shard = None if found is None else _host_copy(*found)
         answer = _Answer.FOLLOWS if shard is not None else _Answer.NEVER if is_ahead else _Answer.NOT_YET
         with suppress(RuntimeError):  # the asker is gone, which the main thread finds out too

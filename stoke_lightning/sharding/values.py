@@ -15,6 +15,8 @@ from stoke_lightning.sharding.layout import Layout
 if TYPE_CHECKING:
     from stoke_lightning.sharding.ledger import Ledger
 
+# A digest of the operations that gave a content, and the number of the engine's writes that came before them.
+Name = tuple[int, int]
 # Computes a whole, flat tensor, given a function that gives the same of earlier contents.
 Recipe = Callable[[Callable[["Content"], Tensor]], Tensor]
 
@@ -23,8 +25,7 @@ Recipe = Callable[[Callable[["Content"], Tensor]], Tensor]
 class Content:
     """What a value holds at one time. Ranks that have done the same to a tensor have the same `name` for the result."""
 
-    # A digest of the operations, and the number of the engine's writes that came before them.
-    name: tuple[int, int]
+    name: Name
     layout: Layout
     dtype: torch.dtype
     # For a result that the other ranks may not have computed.
@@ -63,6 +64,8 @@ class Value:
     is_weight = False
     # Whether all ranks are known to have this value.
     shared = False
+    # Tells it from a shared value of equal content, which a write with another plain operand would part it from.
+    serial = 0
     generation = 0
     recipe: Recipe | None = None
     # How many recipes this one builds on.
@@ -89,10 +92,13 @@ class Value:
         self.ledger, self.layout, self.local, self.key = ledger, layout, local, key
 
     @property
+    def name(self) -> Name:
+        return self.key, self.ledger.history.generation if self.held else self.generation
+
+    @property
     def content(self) -> Content:
-        name = self.key, self.ledger.generation if self.held else self.generation
         return Content(
-            name, self.layout, self.local.dtype, self.recipe, self.place, id(self) if self.held else self.origin
+            self.name, self.layout, self.local.dtype, self.recipe, self.place, id(self) if self.held else self.origin
         )
 
     def whole_here(self) -> Tensor | None:

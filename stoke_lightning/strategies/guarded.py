@@ -134,7 +134,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
         ):
             raise RuntimeError(
                 f"`training_step` returned None on rank {self.global_rank} before it called the model, in which the "
-                "other ranks wait for this one. With weights that are cut up, or with sync_batchnorm, "
+                "other ranks wait for this one. With sharded weights, or with sync_batchnorm, "
                 "allow_skipped_batches=True needs the forward pass: run it, and then return None."
             )
         return not self._roll.meet("the end of `training_step`", not has_loss)[0]

@@ -344,6 +344,30 @@ class AveragesInBuffers(User):
 
 
 @user
+class KeepsEqualTensors(User):
+    """They differ only by the plain tensors that were written into them."""
+
+    def on_train_start(self):
+        self.pair = [torch.zeros_like(self.net.first.weight) for _ in range(2)]
+
+    def on_train_batch_end(self, *_):
+        for number, tensor in enumerate(self.pair):
+            tensor.add_(torch.full((5, 3), 1.0 + number, device=self.device))
+        self.see("rows", [tensor[4].tolist() for tensor in self.pair])
+        if rank() == 0:
+            self.see("alone", [tensor[3].tolist() for tensor in self.pair])
+
+
+@user
+class AveragesOverRanksByHand(User):
+    def on_before_optimizer_step(self, optimizer):
+        for param in self.net.blocks[0].parameters() if self.trainer.world_size > 1 else ():
+            dist.all_reduce(param.grad)
+            param.grad /= self.trainer.world_size
+            dist.broadcast(param.data, 0)
+
+
+@user
 class Prunes(User):
     def configure_callbacks(self):
         return callbacks.ModelPruning("l1_unstructured", amount=0.2, apply_pruning=lambda epoch: epoch == 0)

@@ -261,7 +261,7 @@ def test_a_graph_that_outlives_an_optimizer_step(ranks):
 
 def ends_its_batch(block):
     """The plain loop runs the ranks' parts one after the other."""
-    return block.part == 1 or world_size() > 1
+    return block.training and (block.part == 1 or world_size() > 1)
 
 
 def a_late_change(block, rows):

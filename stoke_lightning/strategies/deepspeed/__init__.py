@@ -37,7 +37,7 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         stage: By default the config's, else 0.
         config: A DeepSpeed config, as a dict or the path of a JSON file.
         offload_optimizer: "cpu" keeps masters, gradients and optimizer state in host memory. From stage 1.
-        offload_parameters: "cpu" keeps the pieces of the weights there too. At stage 3.
+        offload_parameters: "cpu" keeps the shards of the weights there too. At stage 3.
         reduce_bucket_size: How many gradient elements travel together.
         prefetch_bucket_size: How many weights are gathered ahead of their use, at stage 3.
         param_persistence_threshold: A parameter of at most this many elements stays gathered for a step, at stage 3.

@@ -60,7 +60,7 @@ class Stage3Holder:
         self._sent: list[bool] = []
         self._earlier: list[Tensor | None] = []
 
-    def pieces(self) -> list[Tensor]:
+    def shards(self) -> list[Tensor]:
         return [p.ds_tensor.data[: own.stop - own.start] for p, own in zip(self.params, self.layouts, strict=True)]
 
     def _gather(self, fetch: Any, release: Any) -> None:
@@ -102,7 +102,7 @@ class Stage3Holder:
         zero = self.engine.optimizer
         if self._sent:  # a second time in one pass, and DeepSpeed has room for one result
             _finish_reduction(zero)
-            self._earlier = [None if piece is None else piece.clone() for piece in self.collect()]
+            self._earlier = [None if local is None else local.clone() for local in self.collect()]
         self._sent = [grad is not None for grad in grads]
         for param in self.params:
             if (grad := grads.pop(0)) is not None:
@@ -117,16 +117,16 @@ class Stage3Holder:
                 self._earlier[index] = own if earlier is None else earlier + own
 
     def collect(self) -> list[Tensor | None]:
-        pieces: list[Tensor | None] = [None] * len(self.params)
+        shards: list[Tensor | None] = [None] * len(self.params)
         for index, is_sent in enumerate(self._sent):
             if is_sent:
                 buffer = self.engine.optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-                pieces[index] = buffer[self.params[index].ds_id][: self.layouts[index].stop - self.layouts[index].start]
+                shards[index] = buffer[self.params[index].ds_id][: self.layouts[index].stop - self.layouts[index].start]
         for index, earlier in enumerate(self._earlier):
             if earlier is not None:
-                pieces[index] = earlier if (later := pieces[index]) is None else earlier + later
+                shards[index] = earlier if (later := shards[index]) is None else earlier + later
         self._sent, self._earlier = [], []
-        return pieces
+        return shards
 
 
 class Stage3Engine(Configured, UnitEngine):
@@ -181,7 +181,7 @@ class Stage3Engine(Configured, UnitEngine):
                 ):
                     if flat is not weights:
                         drop(flat)
-        del FWD_MODULE_STACK[depth:]  # it would keep every run's pieces alive
+        del FWD_MODULE_STACK[depth:]  # it would keep every run's shards alive
 
     def _has_masters(self, dtype: torch.dtype) -> bool:
         return self._offloads or (self.casting.masters and dtype == self.casting.weights)

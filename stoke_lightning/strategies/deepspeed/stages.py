@@ -143,15 +143,15 @@ class PartitionedEngine(_WholeWeights):
             zero.micro_step_id = -1  # or offloading would add this result to the last
             if self._offloads:
                 zero.reset_cpu_buffers()
-                pieces = {param: zero.single_partition_of_fp32_groups[0].grad[self._slices[param]] for param in sent}
+                shards = {param: zero.single_partition_of_fp32_groups[0].grad[self._slices[param]] for param in sent}
             else:
-                pieces = dict(zip(zero.params_in_partition[0], zero.averaged_gradients.pop(0), strict=False))
+                shards = dict(zip(zero.params_in_partition[0], zero.averaged_gradients.pop(0), strict=False))
             for param in sent:
-                piece = pieces[param].reshape(-1) if param in pieces else param.new_empty(0)
+                local = shards[param].reshape(-1) if param in shards else param.new_empty(0)
                 # One that ends in another rank's part is a view of its whole gradient.
-                is_own = self._offloads or piece.numel() == param.numel()
+                is_own = self._offloads or local.numel() == param.numel()
                 param.grad = None
-                self._gradients.add(self.view[param], piece if is_own else piece.clone())
+                self._gradients.add(self.view[param], local if is_own else local.clone())
 
     def publish(self, shards: Sequence[Shard]) -> None:
         super().publish(shards)

@@ -19,10 +19,10 @@ def _factor(name: str, value: Any) -> float | None:
 
 
 class StokeFairScaleFSDPStrategy(FullyShardedStrategy):
-    """Weights, gradients and optimizer state are cut up by FairScale's FullyShardedDataParallel.
+    """Weights, gradients and optimizer state are sharded by FairScale's FullyShardedDataParallel.
 
     Args:
-        flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter. The pieces
+        flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter. The shards
             of two equal modules then need not line up, as a moving average of one in the other would need.
         bucket_cap_mb: Send small gradients together, in buckets of this size. With 0 each travels alone.
         gradient_predivide_factor: Divides gradients before they are added up. By default about the root of the

@@ -19,9 +19,9 @@ from stoke_lightning.core.shards import put_grad
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.strategies.fairscale_fsdp.devices import library_on
-from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
+from stoke_lightning.strategies.units.wrapping import UnitOptions
 
 
 class FairScaleHolder:
@@ -48,7 +48,7 @@ class FairScaleHolder:
                 start = max(first + own.start - fsdp.rank * param.numel(), 0)
                 self._slices.append((param, slice(start, start + own.stop - own.start)))
 
-    def pieces(self) -> list[Tensor]:
+    def shards(self) -> list[Tensor]:
         return [param._fp32_shard[where] for param, where in self._slices]
 
     def before_forward(self) -> list[Tensor]:

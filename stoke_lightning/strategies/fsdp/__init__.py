@@ -12,10 +12,10 @@ from stoke_lightning.strategies.units.fsdp_strategy import FullyShardedStrategy
 
 
 class StokeFSDPStrategy(FullyShardedStrategy):
-    """Weights, gradients and optimizer state are cut up by torch's `fully_shard` (FSDP2).
+    """Weights, gradients and optimizer state are sharded by torch's `fully_shard` (FSDP2).
 
     Args:
-        shard_group_size: Hybrid sharding: cut tensors up within groups of this many consecutive ranks, such as one
+        shard_group_size: Hybrid sharding: shard tensors within groups of this many consecutive ranks, such as one
             machine's, and average across the groups. By default all ranks form one group.
     """
 

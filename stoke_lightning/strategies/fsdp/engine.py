@@ -14,9 +14,9 @@ from stoke_lightning.core.shards import put_grad
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.strategies.fsdp.on_cpu import HostMemory
-from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder
+from stoke_lightning.strategies.units.wrapping import UnitOptions
 
 # On an accelerator, torch up to 2.12 fails on a call with no arguments at all.
 _NO_INPUTS = (None,)
@@ -51,7 +51,7 @@ class FSDPHolder:
         self._group: Any = self._state._fsdp_param_group
         self.params: list[Any] = self._group.fsdp_params
 
-    def pieces(self) -> list[Tensor]:
+    def shards(self) -> list[Tensor]:
         return [param.sharded_param._local_tensor.detach() for param in self.params]
 
     def before_forward(self) -> list[Tensor]:
@@ -143,7 +143,7 @@ class FSDPEngine(UnitEngine):
         self.until_release.callback(self._forget)
 
     def _forget(self) -> None:
-        """FSDP's objects refer to each other, and would keep the pieces until the garbage collector runs."""
+        """FSDP's objects refer to each other, and would keep the shards until the garbage collector runs."""
         for module in self.top.children():
             module._parameters.clear()
             for param in module._get_fsdp_state()._fsdp_param_group.fsdp_params:

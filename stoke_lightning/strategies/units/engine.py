@@ -1,4 +1,4 @@
-"""Training and evaluating a module whose weights are cut up. A subclass supplies the holders."""
+"""Training and evaluating a module whose weights are sharded. A subclass supplies the holders."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,16 +10,16 @@ from torch import Tensor
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.distributed.turns import ROLL_CALL, Post
 from stoke_lightning.strategies.shard_memory import ReducedGradients
-from stoke_lightning.strategies.units.cutting import CuttingEngine
 from stoke_lightning.strategies.units.graphs import gather_where_bypassed, leads_through
 from stoke_lightning.strategies.units.schedule import END
 from stoke_lightning.strategies.units.unit import Holder
+from stoke_lightning.strategies.units.wrapping import WrappingEngine
 
 # Ranks pool what they have seen of autocast after optimizer steps 1, 2, 4 and so on, and then this often.
 _POOLING_PERIOD = 128
 
 
-class UnitEngine(CuttingEngine):
+class UnitEngine(WrappingEngine):
     # Whether `Holder.collect` gives views of a buffer that the next backward overwrites.
     lends_gradients = False
     _steps_taken = 0

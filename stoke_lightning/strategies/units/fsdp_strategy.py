@@ -8,17 +8,17 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning._settings import checked, flag, optional_dtype
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.units.cutting import UnitOptions
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.strategy import UnitStrategy
+from stoke_lightning.strategies.units.wrapping import UnitOptions
 
 
 class FullyShardedStrategy(UnitStrategy):
-    """Weights, gradients and optimizer state are all cut up (ZeRO stage 3).
+    """Weights, gradients and optimizer state are all sharded (ZeRO stage 3).
 
     Args:
         reshard_after_forward: Free a unit's weights after its forward, and gather them again for backward.
-        cpu_offload: Keep the pieces of weights, gradients and optimizer state in host memory, and step there.
+        cpu_offload: Keep the shards of weights, gradients and optimizer state in host memory, and step there.
         compute_dtype: Run on "bfloat16" or "float16" weights, with fp32 masters.
         reduce_dtype: The type in which gradients travel. By default that of the weights.
         buffer_dtype: The type of floating buffers beside half-precision weights. By default that of the weights.

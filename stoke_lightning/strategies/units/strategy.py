@@ -18,11 +18,11 @@ from stoke_lightning.core.staging import Staging, is_staged
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.strategies.units.choice import choose_blocks
-from stoke_lightning.strategies.units.cutting import UnitOptions
+from stoke_lightning.strategies.units.wrapping import UnitOptions
 
 
 class UnitStrategy(DistributedStrategy):
-    """Cuts weights up, and gathers one unit at a time.
+    """Shards weights, and gathers one unit at a time.
 
     Args:
         units: The modules whose weights are gathered together: class names, or module names such as "model.layers.*".

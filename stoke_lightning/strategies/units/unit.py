@@ -25,7 +25,7 @@ class Holder(Protocol):
 
     layouts: list[Flat]
 
-    def pieces(self) -> list[Tensor]:
+    def shards(self) -> list[Tensor]:
         """This rank's shard of each weight, in the memory that the engine gathers from."""
 
     def before_forward(self) -> list[Tensor]:

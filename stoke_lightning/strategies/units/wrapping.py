@@ -1,4 +1,4 @@
-"""Cutting a module's weights up at the start of a run, and making them whole at its end."""
+"""Sharding a module's weights at the start of a run, and making them whole at its end."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class UnitOptions:
     buffer_dtype: torch.dtype | None = None
 
 
-class CuttingEngine(WindowEngine):
+class WrappingEngine(WindowEngine):
     wrap_order: ClassVar[tuple[str, ...]] = ("model", "optimizer")
     # Unit by unit, in `wrap_model`, since the device may have no room for the whole.
     broadcast_at_start = False
@@ -61,16 +61,16 @@ class CuttingEngine(WindowEngine):
         raise NotImplementedError
 
     def master_for(self, holder: Holder, index: int, exact: Tensor) -> Tensor | None:
-        """The master of a piece, if it is not the piece itself. `exact` is the piece before the cast."""
-        piece = holder.pieces()[index]
-        return exact.to(piece.device) if self.casting.masters and exact.dtype != piece.dtype else None
+        """The master of a shard, if it is not the shard itself. `exact` is the shard before the cast."""
+        local = holder.shards()[index]
+        return exact.to(local.device) if self.casting.masters and exact.dtype != local.dtype else None
 
     @torch.no_grad()
     def wrap_model(self) -> None:
         module, options = self.module, self.options
         refuse_overlapping_parameters(module, "sharding")
         if names := [name for name, param in module.named_parameters() if param.is_complex() and param.requires_grad]:
-            raise ValueError(f"The complex parameters {names} cannot be cut up. Use strategy='stoke_oss_sddp'.")
+            raise ValueError(f"The complex parameters {names} cannot be sharded. Use strategy='stoke_oss_sddp'.")
         if options.compute_dtype is not None:
             self.casting = replace(
                 self.casting, weights=options.compute_dtype, masters=True, keep_batchnorm=True, outputs=torch.float32
@@ -99,11 +99,11 @@ class CuttingEngine(WindowEngine):
         self.start()
         for unit in self.units:
             for holder, params in unit.holders:
-                for index, (param, piece) in enumerate(zip(params, holder.pieces(), strict=True)):
+                for index, (param, local) in enumerate(zip(params, holder.shards(), strict=True)):
                     shard = self._shards[param]
                     shard.layout = holder.layouts[index]
-                    shard.master = shard.weight = nn.Parameter(piece if piece.numel() else piece.new_empty(0))
-                    if (master := self.master_for(holder, index, exact.pop(param, piece))) is not None:
+                    shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
+                    if (master := self.master_for(holder, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
         for unit in self.units:  # last, since a failure before leaves the module as it was
             for param in unit.slots:
