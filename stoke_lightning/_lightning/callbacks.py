@@ -39,6 +39,11 @@ def has_hooks_within_the_step(trainer: Trainer) -> bool:
     return has_users_hook(trainer, *_WITHIN_THE_STEP)
 
 
+def has_hooks_on_gradients(trainer: Trainer) -> bool:
+    """Whether the user has a hook that runs for each batch, and so can keep a step's gradients."""
+    return has_users_hook(trainer, *_WITHIN_THE_STEP, "on_train_batch_start", "on_train_batch_end")
+
+
 def correct_callbacks(trainer: Trainer, until: ExitStack) -> None:
     callbacks = callbacks_of(trainer)
     if any(isinstance(callback, BaseFinetuning) for callback in callbacks):

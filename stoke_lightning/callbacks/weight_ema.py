@@ -109,6 +109,7 @@ class WeightEMA(SavesToSection):
         if trainer.global_step == before or trainer.global_step < self.start_step:
             return
         view = self._start(trainer).view
+        view.take_edits()
         for shard in view:
             if shard.param.requires_grad and shard not in self._parts:
                 view.read_weights([shard])

@@ -37,7 +37,6 @@ def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any
         raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")
     if not engine.wrapped or stays_as_it_is(view):
         return state
-    engine.take_edits()
     view.read_weights(view)
     buffers = engine.cast.precise_buffers()
     keys = keys_of(state, [*(shard.param for shard in view), *buffers])

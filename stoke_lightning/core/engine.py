@@ -81,6 +81,7 @@ class Engine:
             self.cast.undo()
             raise
         self.view = self.build_view()
+        self.view.take_edits = self.take_edits
         self.cast.originals.clear()
         self._frozen = [shard for shard in self.view if not shard.trains]
         for shard in self._frozen:
@@ -134,15 +135,16 @@ class Engine:
         failed, together = not together, together or (self.view.sharded and self.ranks.all_failed())
         self.wrapped = False
         RUNNING.discard(self)
-        try:
-            if self.view.sharded and not failed:
-                self._gather_users_tensors()
-        except BaseException:
-            together = self.ranks.all_failed()
-            raise
-        finally:
-            self._part()
-            self._restore_module(together)
+        with self.ledger.reading_in_background:
+            try:
+                if self.view.sharded and not failed:
+                    self._gather_users_tensors()
+            except BaseException:
+                together = self.ranks.all_failed()
+                raise
+            finally:
+                self._part()
+                self._restore_module(together)
 
     def _gather_users_tensors(self) -> None:
         self.take_edits()
@@ -155,6 +157,7 @@ class Engine:
         self.release()
         self.model = self.module
         self.view.read_weights(self.view)
+        self.view.take_edits = lambda: None
         for shard in self.view:
             shard.param.grad = None
         if self.view.sharded:
@@ -308,7 +311,7 @@ class Engine:
             max_norm.settle()
 
     def take_edits(self) -> None:
-        """Bring into the shards what the user has written to gathered copies of the weights."""
+        """Bring into the shards what the user has written elsewhere, as to a gathered copy of a weight."""
 
     def evaluating(self, *, in_steps: bool = True) -> AbstractContextManager[None]:
         """Around a validation, test or prediction loop. Unless `in_steps`, ranks differ in their numbers of steps."""

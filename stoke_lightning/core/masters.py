@@ -113,3 +113,23 @@ def _show_whole(
                 state[key].value.local.view(entry.shape).copy_(entry)
         elif is_elementwise(key, entry, master.shape):
             state[key] = sharded_state(view, shard, entry)
+
+
+class PreciseLoading:
+    """Hooks for the user's own `load_state_dict`, in which torch would round the state as the weights are."""
+
+    def __init__(self, view: ShardView) -> None:
+        self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in view}
+        self._loaded: Any = None
+
+    def note(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def restore(self, optimizer: Optimizer) -> None:
+        loaded, self._loaded = self._loaded, None
+        for group, saved in zip(optimizer.param_groups, loaded["param_groups"], strict=True):
+            for param, index in zip(group["params"], saved["params"], strict=True):
+                shard = self._shards.get(param)
+                for key, value in loaded["state"].get(index, {}).items():
+                    if shard and key != "step" and isinstance(value, Tensor) and value.is_floating_point():
+                        optimizer.state[param][key] = value.to(param.device, shard.dtype)

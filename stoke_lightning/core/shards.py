@@ -1,6 +1,6 @@
 """The shard view: what this rank holds of each parameter. Features are written on it, so they need no engine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -143,6 +143,8 @@ class ShardView:
         self.sharded = any(shard.spans for shard in self)
         # Whether the module's own parameters are whole and in their lasting type.
         self.plain = not self.sharded and casting.weights is None
+        # The engine's method of that name, while it runs.
+        self.take_edits: Callable[[], None] = lambda: None
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._by_param.values())
@@ -196,6 +198,7 @@ class ShardView:
     @torch.no_grad()
     def read_weights(self, shards: Iterable[Shard]) -> None:
         """Bring into the masters whatever was written to the weights since they were published."""
+        self.take_edits()
         for shard in shards:
             if shard.master is not None and shard.has_own_master and not shard.compressed:
                 shard.master.copy_(with_edits(shard.master, shard.weight, shard.rounding or shard.weight.dtype))

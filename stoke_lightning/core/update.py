@@ -1,7 +1,7 @@
 """One optimizer's update of the masters, and its way from there to the weights of every rank."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.fusing import fused
 from stoke_lightning.core.hooks import without_users_hooks
-from stoke_lightning.core.masters import on_masters
+from stoke_lightning.core.masters import PreciseLoading, on_masters
 from stoke_lightning.core.optimizers import has_elementwise_kernel, is_torch_elementwise
 from stoke_lightning.core.shards import Shard
 from stoke_lightning.core.whole_step import WholeMasters
@@ -23,14 +23,19 @@ class Update:
         self.steps_on_shards = self._view.sharded and is_elementwise
         self._whole = WholeMasters(self._view) if self._view.sharded and not is_elementwise else None
         self._stepping = False
-        self._guard = optimizer.register_step_pre_hook(self._refuse_bypass) if guarded else None
+        self._hooks = ExitStack()
+        if guarded:
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._refuse_bypass))
+        if self._view.masters and hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+            loader = PreciseLoading(self._view)
+            self._hooks.enter_context(optimizer.register_load_state_dict_pre_hook(loader.note))
+            self._hooks.enter_context(optimizer.register_load_state_dict_post_hook(loader.restore))
         # A wrapper may lack them.
         self._before: Any = getattr(optimizer, "_optimizer_step_pre_hooks", None)
         self._after: Any = getattr(optimizer, "_optimizer_step_post_hooks", None)
 
     def close(self) -> None:
-        if self._guard is not None:
-            self._guard.remove()
+        self._hooks.close()
 
     @property
     def has_users_hooks(self) -> bool:

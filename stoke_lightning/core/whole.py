@@ -35,7 +35,6 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
             raise RuntimeError("`full_weights` is in effect already. Leave that block before asking for ema=True.")
         yield
         return
-    engine.take_edits()
     # Lightning may evaluate in inference mode, whose tensors training could not update.
     with torch.inference_mode(False), torch.no_grad():
         view.read_weights(view)

@@ -7,6 +7,7 @@ one rank alone can still read either. Afterwards, a tensor that only some ranks 
 that only some have written is an error.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
@@ -42,6 +43,7 @@ class Ledger:
         self.lockstep = False
         self.trace = Lockstep(turns)
         self.closed = False
+        self._thread, self.reading_in_background = threading.get_ident(), threading.Lock()
         # The sum of the weights' keys.
         self.weights = 0
         self._serial = count(1)
@@ -124,8 +126,7 @@ class Ledger:
         """The whole tensor, flat, on the device. The caller must not change it, or keep it past the next write."""
         if (whole := value.whole_here()) is not None:
             return whole
-        if value.lost is not None or self.closed:
-            raise MissingShard(value.lost or "This state is sharded, and its run is over. Read it from a checkpoint.")
+        self.check_readable(value)
         if self.lockstep:
             return self.gather(value)
         content = value.content
@@ -135,6 +136,15 @@ class Ledger:
             together = self.together(f"read {content.name}")
             self._last_read = self.turns.clock, content.name, self.gather(value) if together else self.alone(content)
         return self._last_read[2]
+
+    def check_readable(self, value: Value) -> None:
+        if value.lost is not None or self.closed:
+            raise MissingShard(value.lost or "This state is sharded, and its run is over. Read it from a checkpoint.")
+
+    @property
+    def in_background(self) -> bool:
+        """Autograd's threads work for the one that trains, which waits meanwhile."""
+        return threading.get_ident() != self._thread and torch._C._current_graph_task_id() == -1 and not self.closed
 
     def gather(self, value: Value) -> Tensor:
         if self.lockstep:
@@ -229,6 +239,7 @@ class Ledger:
         A rank waits for the others only if it has cause to think that one of them may be reading.
         """
         self.unpin()
+        self._thread = threading.get_ident()  # an own loop may run in another than the one that has set it up
         waits = self._has_read or self.history.is_watched or len(self._derived) > 0
         mark = self._mark()
         assert mark is not None

@@ -32,6 +32,10 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in op.tags:  # a plain tensor takes the memory of a sharded one
         return op(*map_leaves(lambda view: view.whole().clone(), View, args), **kwargs)
     call = Call(op, args, kwargs)
+    if call.views[0].value.ledger.in_background and base_name(op) not in _BY_SHAPE:
+        if any(value.layout.spans for value in call.written_values):
+            raise RuntimeError("Only the thread that trains may write to a sharded tensor. Write to a clone of it.")
+        return call.run(lambda tensor: tensor.whole() if isinstance(tensor, View) else tensor)
     if base_name(op) in _BY_SHAPE:
         return _by_shape(call)
     if op.__name__.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):

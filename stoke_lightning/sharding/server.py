@@ -3,6 +3,7 @@
 Their threads send their shards through the host. That is slow, so it serves only where a collective cannot.
 """
 
+import threading
 import time
 from contextlib import nullcontext, suppress
 from enum import IntEnum
@@ -39,6 +40,7 @@ def one_rank_write_error(place: str) -> MissingShard:
 class ShardServer:
     def __init__(self, turns: Turns, rank: int, history: History) -> None:
         self._turns, self._rank, self._history = turns, rank, history
+        self._receiving = threading.Lock()
         if turns.roll is not None:
             self._group, self._timeout = turns.roll.group, turns.roll.timeout
             turns.mailbox.handlers["fetch"] = self._send
@@ -49,10 +51,13 @@ class ShardServer:
             whole = torch.empty(content.layout.numel, dtype=content.dtype, device="cpu")
         for rank, start, stop in (span for span in content.layout.spans if span.start < span.stop):
             if rank != self._rank:
-                found = self._receive(rank, content, whole[start:stop], may_come)
-            elif found := (own := self._history.find(content.name)) is not None:
-                assert own is not None
-                whole[start:stop] = own[0]
+                with self._receiving:
+                    found = self._receive(rank, content, whole[start:stop], may_come)
+            else:
+                with self._history.lock:
+                    if found := (own := self._history.find(content.name)) is not None:
+                        assert own is not None
+                        whole[start:stop] = own[0]
             if not found and content.place:
                 raise one_rank_write_error(content.place)
             if not found:

@@ -10,6 +10,7 @@ from torch.utils import _foreach_utils
 
 from stoke_lightning.distributed.places import users_place
 from stoke_lightning.sharding import operations
+from stoke_lightning.sharding.threads import pin_in_background
 from stoke_lightning.sharding.values import Value
 from stoke_lightning.sharding.views import View, make_view, set_geometry, view_like, views_of
 
@@ -68,7 +69,8 @@ class ShardedTensor(View):
             return self.whole().clone()
 
     def _pinned(self) -> Tensor:
-        return self.within(self.value.ledger.pin(self.value))
+        ledger = self.value.ledger
+        return self.within(pin_in_background(self.value) if ledger.in_background else ledger.pin(self.value))
 
     def data_ptr(self) -> int:
         return self._pinned().data_ptr()

@@ -75,6 +75,7 @@ class Value:
     copy: Copy | None = None
     # A whole copy whose address the user has taken.
     pinned: Tensor | None = None
+    read_in_background: tuple[Name, Tensor] | None = None
     # On a device, when the last write by the user is complete.
     written: torch.Event | None = None
     written_in = -1

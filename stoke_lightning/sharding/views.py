@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from stoke_lightning.sharding.threads import read_in_background
 from stoke_lightning.sharding.values import Value
 
 
@@ -35,7 +36,9 @@ class View(Tensor):
 
     def whole(self) -> Tensor:
         """A plain tensor, which the caller must not change or keep."""
-        return self.within(self.value.ledger.read(self.value))
+        value = self.value
+        whole = read_in_background(value) if value.ledger.in_background else value.ledger.read(value)
+        return View.within(self, whole)  # the run may have ended meanwhile, and made this a plain tensor
 
     def show(self, value: Value) -> None:
         if (before := vars(self).get("value")) is not None and before.tensors is not None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from stoke_lightning._lightning.callbacks import has_hooks_on_gradients
 from stoke_lightning._settings import checked, flag, optional_flag, passed_on, positive
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.graphs import has_reentrant_checkpoint
@@ -202,7 +203,7 @@ class StokeDDPStrategy(DistributedStrategy):
     Args:
         bucket_cap_mb: The size of a gradient bucket. By default DDP's own choice.
         gradient_as_bucket_view: Let gradients be views of the buckets, which saves a copy of them. By default on
-            for automatic optimization.
+            for automatic optimization, unless a hook of the user's runs for each batch.
         static_graph: Promise that every step uses the same parameters in the same order.
         ddp_kwargs: Other arguments of `DistributedDataParallel`.
     """
@@ -231,8 +232,8 @@ class StokeDDPStrategy(DistributedStrategy):
     def engine_settings(self, module: LightningModule) -> dict[str, Any]:
         arguments = {**self.ddp_arguments, "find_unused_parameters": self.finds_unused(module)}
         if arguments["gradient_as_bucket_view"] is None:
-            # Manual code may keep `p.grad` across a `zero_grad`, and the next backward would overwrite a view.
-            arguments["gradient_as_bucket_view"] = not steps_by_hand(module)
+            # The user's code may keep `p.grad` across a `zero_grad`, and the next backward would overwrite a view.
+            arguments["gradient_as_bucket_view"] = not (steps_by_hand(module) or has_hooks_on_gradients(module.trainer))
         return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "arguments": arguments}
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:

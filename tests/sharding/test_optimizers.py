@@ -1,5 +1,6 @@
 """Optimizers that need whole tensors, or all of them, under strategies that shard."""
 
+import copy
 from functools import cache
 
 import pytest
@@ -8,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.support.oracle import FP32, HALF
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, make_trainer
+from tests.support.training import SHARDED, assert_identical, make_trainer
 from tests.support.users import PROBE, User, assert_as_in_one_process, batches, fit_user
 
 
@@ -229,3 +230,15 @@ def test_it_steps_on_the_masters_of_half_precision_weights(run, strategy):
     assert_as_in_one_process(
         results, run(fit_with, "stoke_ddp", "Adafactor", precision="stoke_deepspeed_bf16", max_epochs=1)[0], HALF
     )
+
+
+class ReloadsItsState(User):
+    def on_train_epoch_end(self):
+        optimizer = self.trainer.optimizers[0]
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
+def test_loading_its_own_state_beside_half_precision_weights_changes_nothing(run, strategy):
+    reloaded, plain = (run(fit_user, strategy, kind, "stoke_deepspeed_bf16") for kind in (ReloadsItsState, User))
+    assert_identical(reloaded[0][1], plain[0][1])

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
@@ -368,6 +370,57 @@ class AveragesOverRanksByHand(User):
 
 
 @user
+class LearnsToLearn(Validates):
+    def training_step(self, rows):
+        loss, params = self.loss(rows), dict(self.net.named_parameters())
+        probe = PROBE.to(self.device)
+        slopes = torch.autograd.grad(self.loss(probe), list(params.values()), create_graph=True)
+        adapted = {name: param - 0.1 * slope for (name, param), slope in zip(params.items(), slopes, strict=True)}
+        loss = loss + self.loss(rows, lambda rows: torch.func.functional_call(self.net, adapted, rows))
+        return loss + torch.func.jvp(self.net, (probe,), (probe,))[1].square().mean() / 10
+
+    def validation_step(self, rows):
+        halved = {name: param / 2 for name, param in self.net.named_parameters()}
+        self.see("halved", torch.func.functional_call(self.net, halved, PROBE.to(self.device)))
+        super().validation_step(rows)
+
+
+@user
+class AssignsDataBeforeTheStep(User):
+    def on_before_optimizer_step(self, optimizer):
+        weight = self.net.blocks[0].fc.weight
+        self.before, weight.data = weight.data, weight.data * 0.9
+
+    def on_train_batch_end(self, *_):
+        self.see("before", self.before.clone())
+
+
+@user
+class KeepsTheLastGradient(User):
+    last = None
+
+    def on_train_batch_end(self, *_):
+        if self.last is not None:
+            self.see("change", (self.net.first.weight.grad - self.last).norm())
+        self.last = self.net.first.weight.grad.detach()
+
+
+@user
+class SavesInTheBackground(User):
+    def on_train_start(self):
+        self.pool, self.saves = ThreadPoolExecutor(1), []
+
+    def on_train_batch_end(self, *_):
+        if rank() == 0 or self.global_step % 2:
+            copies = {name: (p.detach().clone(), p.grad.clone()) for name, p in self.net.blocks[0].named_parameters()}
+            self.saves.append((self.global_step, self.pool.submit(pickle.dumps, copies)))
+
+    def on_train_end(self):
+        self.seen |= {step: pickle.loads(save.result()) for step, save in self.saves}
+        self.pool.shutdown()
+
+
+@user
 class Prunes(User):
     def configure_callbacks(self):
         return callbacks.ModelPruning("l1_unstructured", amount=0.2, apply_pruning=lambda epoch: epoch == 0)
@@ -507,7 +560,7 @@ def test_as_in_one_process(run, strategy, kind):
     "kind",
     [
         *(ClipsWhileAccumulating, AssignsGradients, AddsAPlainBackward, HooksItsGradients, RenormalisesAnEmbedding),
-        *(LeavesParametersOut, CheckpointsABlockTwice),
+        *(LeavesParametersOut, CheckpointsABlockTwice, KeepsTheLastGradient),
     ],
 )
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss", "stoke_horovod", "stoke_deepspeed"])

@@ -13,8 +13,8 @@ from stoke_lightning._lightning import overriding
 from stoke_lightning.core.shards import put_grad
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.sharding.layout import Flat, even_spans
-from stoke_lightning.strategies.deepspeed.late_shards import averaged_shard
 from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine, starting
+from stoke_lightning.strategies.deepspeed.own_shards import averaged_shard
 from stoke_lightning.strategies.deepspeed.reports import Configured
 from stoke_lightning.strategies.units.engine import UnitEngine
 from stoke_lightning.strategies.units.unit import Holder

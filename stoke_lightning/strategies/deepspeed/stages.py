@@ -1,6 +1,6 @@
 """ZeRO stages 0 to 2: every rank has all weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from stoke_lightning.core.casting import refuse_overlapping_parameters
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.sharding.layout import Flat, even_spans
-from stoke_lightning.strategies.deepspeed.late_shards import LateShards
 from stoke_lightning.strategies.deepspeed.library import drop, engine_config, start_engine
+from stoke_lightning.strategies.deepspeed.own_shards import OwnShards
 from stoke_lightning.strategies.deepspeed.reports import Configured
+from stoke_lightning.strategies.reduced_gradients import ReducedGradients
 from stoke_lightning.strategies.reduction import HookedEngine
-from stoke_lightning.strategies.shard_memory import Places, ReducedGradients
 
 
 class _WholeWeights(Configured, HookedEngine):
@@ -104,23 +104,12 @@ class PartitionedEngine(_WholeWeights):
                 drop(precise)
         view = ShardView(shards.values(), self.ledger, self.casting, whole_gradients=False)
         self._gradients = ReducedGradients(view, borrowed=self._offloads)
-        self._late = LateShards(view, self._gradients)
-        self._late.lay_out(shard for shard in view if shard.param not in self._slices)
-        self._places = Places(shard.param for shard in view if shard.spans)
+        self._own = OwnShards(view, self._gradients, self.mark)
+        self._own.lay_out(shard for shard in view if shard.param not in self._slices)
         return view
 
-    def release(self) -> None:
-        self._places.put_back()
-        self._places = Places(())
-        super().release()
-
-    def before_forward(self) -> None:
-        self._places.put_back()
-        super().before_forward()
-
-    def backward(self, run: Callable[[], None]) -> None:
-        self._places.put_back()
-        super().backward(run)
+    def take_edits(self) -> None:
+        self._own.follow_moves()
 
     def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[set[Tensor]]:
         return self._gradients.setting_aside()
@@ -131,7 +120,7 @@ class PartitionedEngine(_WholeWeights):
             zero.setup_buckets()
             zero.reduce_ready_partitions_and_remove_grads(param, 0)
         else:
-            self._late.reduce(self.view[param])
+            self._own.reduce(self.view[param])
 
     def receive(self, params: Sequence[Tensor]) -> None:
         for dtype, engine in self.engines.items():
@@ -155,7 +144,7 @@ class PartitionedEngine(_WholeWeights):
 
     def publish(self, shards: Sequence[Shard]) -> None:
         super().publish(shards)
-        self._late.publish(shards)
+        self._own.publish(shards)
         for zero in (engine.optimizer for engine in self.engines.values()):
             all_gather_dp_groups(
                 groups_flat=zero.bit16_groups_flat,

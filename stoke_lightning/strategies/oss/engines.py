@@ -16,8 +16,8 @@ from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.strategies.ddp import DDPEngine
 from stoke_lightning.strategies.oss.owners import Owners
 from stoke_lightning.strategies.oss.sharded_ddp import OrderedSDDP
+from stoke_lightning.strategies.reduced_gradients import ReducedGradients
 from stoke_lightning.strategies.reduction import WindowEngine
-from stoke_lightning.strategies.shard_memory import ReducedGradients
 
 
 class _OwnedParameters(Engine):

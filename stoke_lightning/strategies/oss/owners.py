@@ -63,6 +63,7 @@ class Owners(OSS):
         """As OSS's own broadcast, which waits for the whole device on CUDA."""
         # `RNN.flatten_parameters` and assignments to `.data` move a weight out of its buffer.
         moved = [(param, place) for param, place in self._places.items() if param.data_ptr() != place.data_ptr()]
+        kept = [place.clone() for _, place in moved]  # the user may have that memory still
         for param, place in moved:
             place.copy_(param)
         buffers = [(rank, bucket.buffer) for buckets in self.buckets.values() for rank, bucket in buckets.items()]
@@ -73,5 +74,6 @@ class Owners(OSS):
             work.wait()
             if tensor is not buffer:
                 buffer.copy_(tensor)
-        for param, place in moved:
+        for (param, place), before in zip(moved, kept, strict=True):
             param.copy_(place)
+            place.copy_(before)

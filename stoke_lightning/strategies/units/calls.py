@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from stoke_lightning.core.hooks import ModuleHook
 from stoke_lightning.strategies.units.lending import Lender
@@ -33,6 +34,7 @@ class Calls:
         for module, params in owners.items():
             self._hook(module, partial(self._enter_owner, params), partial(self._leave_owner, params))
         for block, unit in self._units.items():
+            unit.watch_modules(self._hooks)
             if unit is not self._root:
                 self._hook(block, partial(self._enter_block, unit), partial(self._leave_block, unit))
 
@@ -48,6 +50,10 @@ class Calls:
 
     def _gather(self, unit: Unit) -> None:
         """Within a training step the engine gathers it, if all ranks call it."""
+        if torch._C._are_functorch_transforms_active():  # the engine's memory and autograd nodes cannot be transformed
+            with temporarily_clear_interpreter_stack():
+                self._lender.place(unit, self._lender.ask(unit))
+            return
         in_step = self._root.is_open or (self.open_root is not None and unit is self._root)
         if in_step and torch.is_grad_enabled():
             wanted = [unit] if self._schedule.call(unit.label) else None

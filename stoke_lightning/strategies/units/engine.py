@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.distributed.turns import ROLL_CALL, Post
-from stoke_lightning.strategies.shard_memory import ReducedGradients
+from stoke_lightning.strategies.reduced_gradients import ReducedGradients
 from stoke_lightning.strategies.units.graphs import gather_where_bypassed, leads_through
 from stoke_lightning.strategies.units.schedule import END
 from stoke_lightning.strategies.units.unit import Holder

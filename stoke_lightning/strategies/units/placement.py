@@ -1,6 +1,7 @@
 """Showing whole weights as the attributes of their modules. `parameters()` and `state_dict()` keep the parameters."""
 
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,25 @@ from stoke_lightning.strategies.units.choice import Slots
 from stoke_lightning.strategies.units.gathered import GatheredWeight
 
 
+class _Parameters(dict[str, Any]):
+    """A module's `_parameters`, where `torch.func.functional_call` puts other tensors and then what it found."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module._parameters)
+        self._attributes = vars(module)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if hasattr(self._attributes.get(name), "placement"):
+            del self._attributes[name]
+        param = value.param if hasattr(value, "placement") else value
+        super().__setitem__(name, param)
+        if param is not value and (value.placement.placed or {}).get(param) is value:
+            self._attributes[name] = value
+
+    def __reduce__(self) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+
 class Placement:
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
@@ -21,6 +41,12 @@ class Placement:
         # Whether the user has written to a shard since the engine last gathered it.
         self.has_changed = True
         self._versions: dict[Tensor, int] = {}
+
+    def watch_modules(self, until: ExitStack) -> None:
+        for module in {module for slots in self.slots.values() for module, _ in slots}:
+            if not isinstance(module._parameters, _Parameters):
+                module._parameters = _Parameters(module)
+                until.callback(_make_plain, module)
 
     def place(self, weights: dict[Tensor, Tensor]) -> None:
         if weights is self.placed:
@@ -33,7 +59,7 @@ class Placement:
     def show(self, param: Tensor, weight: Tensor) -> None:
         if type(weight) is Tensor:
             weight.__class__ = GatheredWeight
-        vars(weight)["param"] = param
+        vars(weight).update(param=param, placement=self)
         for module, name in self._slots_of(param):
             vars(module)[name] = weight
             _tell_rnn(module, name, weight)
@@ -55,7 +81,7 @@ class Placement:
         if any(module._parameters.get(name) is not param for module, name in slots):
             modules = dict.fromkeys(inner for module, _ in slots for inner in module.modules())
             found = [(module, name) for module in modules for name, its in module._parameters.items() if its is param]
-            self.slots[param] = found or slots
+            self.slots[param] = list(dict.fromkeys([*slots, *found]))
             return found
         return slots
 
@@ -102,6 +128,10 @@ class PlacedCopy:
 
     def note_write(self, *, in_copy: bool) -> None:
         self.placement.note_write(self.param, in_copy)
+
+
+def _make_plain(module: nn.Module) -> None:
+    module._parameters = dict(module._parameters)
 
 
 def _values(weight: Tensor) -> Tensor:

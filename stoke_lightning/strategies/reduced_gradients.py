@@ -1,6 +1,6 @@
-"""What the engines share whose ranks hold parts of weights or of gradients."""
+"""What the engines share whose ranks hold shards of the gradients."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
@@ -11,19 +11,6 @@ from stoke_lightning.core.gradients import is_reduced
 from stoke_lightning.core.shards import Shard, ShardView, put_back_grad
 from stoke_lightning.sharding.tensor import ShardedTensor
 from stoke_lightning.sharding.values import Value
-
-
-class Places:
-    """Where an engine expects each weight. `RNN.flatten_parameters` and assignments to `.data` move it elsewhere."""
-
-    def __init__(self, params: Iterable[Tensor]) -> None:
-        self._places = {param: param.data for param in params if param.numel()}
-
-    @torch.no_grad()
-    def put_back(self) -> None:
-        for param, place in self._places.items():
-            if param.data_ptr() != place.data_ptr():
-                param.data = place.copy_(param)
 
 
 class ReducedGradients:
