@@ -53,6 +53,8 @@ class ShardedTensor(View):
             )
         if isinstance(new, View) and new.value is value and new.covers:
             return
+        if value.copy is not None:
+            value.copy.before_rebinding()
         if earlier := [view for view in views_of(value) if view is not self]:
             old = self.clone()
             kept = old.value if isinstance(old, View) else value.ledger.wrap_whole(old)

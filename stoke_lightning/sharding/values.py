@@ -52,6 +52,9 @@ class Copy(Protocol):
     def whole(self) -> Tensor | None:
         """None if there is none now."""
 
+    def before_rebinding(self) -> None:
+        """The user is about to assign to the weight's `.data`."""
+
     def note_write(self, *, in_copy: bool) -> None:
         """The shard has changed. Unless the copy has too, it is out of date."""
 

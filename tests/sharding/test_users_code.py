@@ -396,6 +396,24 @@ class AssignsDataBeforeTheStep(User):
 
 
 @user
+class AssignsDataBeforeBackward(User):
+    """Backward uses the old values where autograd has saved a view of the weight, and else the new ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.blocks[2].out.register_forward_hook(lambda layer, *_: self.shrink(layer))
+
+    def shrink(self, module):
+        for param in module.parameters():
+            param.data = param.data * 0.9
+
+    def training_step(self, rows):
+        loss = self.loss(rows)
+        self.shrink(self.net)
+        return loss + self.loss(-rows)
+
+
+@user
 class KeepsTheLastGradient(User):
     last = None
 

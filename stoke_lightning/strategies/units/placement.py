@@ -102,6 +102,9 @@ class Placement:
             self._take_edit(param, weight)
         return _values(weight)
 
+    def before_rebinding(self, param: Tensor) -> None:
+        """For the calls whose backward pass is still to come."""
+
     def note_write(self, param: Any, in_copy: bool) -> None:
         self.has_changed = True
         if (weight := (self.placed or {}).get(param)) is None:
@@ -125,6 +128,9 @@ class PlacedCopy:
 
     def whole(self) -> Tensor | None:
         return self.placement.whole(self.param)
+
+    def before_rebinding(self) -> None:
+        self.placement.before_rebinding(self.param)
 
     def note_write(self, *, in_copy: bool) -> None:
         self.placement.note_write(self.param, in_copy)

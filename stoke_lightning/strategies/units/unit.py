@@ -17,6 +17,7 @@ from stoke_lightning.strategies.reduction import sparse_gradient_error
 from stoke_lightning.strategies.units.autocast import Autocast, AutocastWeight, as_gathered
 from stoke_lightning.strategies.units.choice import Slots
 from stoke_lightning.strategies.units.placement import Placement
+from stoke_lightning.strategies.units.rebinding import keep_old_values, restore_old_values
 from stoke_lightning.strategies.units.schedule import Schedule
 
 
@@ -106,6 +107,14 @@ class Unit(Placement):
         if self.has_changed:
             self._pass.after_writes([holder for holder, _ in self.holders] if self.note_contents() else [])
 
+    def before_rebinding(self, param: Tensor) -> None:
+        self.take_edits()
+        for call in self._pass.calls:
+            if call.unit is self and call.result() in self._graphs and call.weights is not self.placed:
+                keep_old_values(param, call.weights[param], is_placed=False, is_refilled=True)
+        if self.placed is not None:
+            keep_old_values(param, self.placed[param], is_placed=True, is_refilled=self.is_open and not self.root)
+
     # Forward
 
     def open(self, differentiable: Sequence[Tensor]) -> None:
@@ -177,6 +186,8 @@ class Unit(Placement):
             self._graph_task = -1 if torch.is_grad_enabled() and not self.root else torch._C._current_graph_task_id()
             for holder, _ in () if self.root else self.holders:
                 holder.before_backward()
+            for weight in weights.values():
+                restore_old_values(weight)
             for use in self._autocast.uses(weights):
                 use.refill()
         self.place(weights)
