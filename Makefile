@@ -6,7 +6,7 @@ OFFLINE := build/offline
 XLA_ENV := .venv-xla
 
 .PHONY: setup horovod demo test lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: test-device test-torch setup-xla test-xla test-install
+.PHONY: test-sharding test-device test-torch setup-xla test-xla test-install
 
 setup: $(READY)
 
@@ -56,12 +56,15 @@ test-xla: $(if $(XLA_PYTHON),,setup-xla)
 	$(or $(XLA_PYTHON),LD_LIBRARY_PATH="$(CURDIR)/$(XLA_ENV)/lib" $(XLA_ENV)/bin/python) \
 		-m pytest -p tests.xla.early --all-variants tests/xla $(ON_OLDEST_TORCH) $(ARGS)
 
+test-sharding: horovod
+	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)
+
 test-device: $(READY)
 	SIMULATED_DEVICE=1 $(BIN)/pytest -n 2 tests/gpu --require-gpu $(ARGS)
 
 # `make test-torch TORCH=2.11` runs the core tests and those of `test-device` on that torch, in an environment of its own.
 TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
-CORE := tests/core/test_step.py tests/loop/test_habits.py \
+CORE := tests/sharding tests/core/test_step.py tests/loop/test_habits.py \
 	tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read \
 	$(addprefix tests/strategies/test_,oracle.py::test_every_pair units.py autocast_weights.py evaluation_weights.py host_buffers.py)
 

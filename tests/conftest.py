@@ -53,7 +53,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """FSDP, Horovod and DeepSpeed each take a quarter of a test's variants, by turns, which keeps CI under 30 minutes.
+    """FSDP, `stoke_oss`, Horovod and DeepSpeed each take a quarter of a test's variants, to keep CI under 30 minutes.
 
     Every test still runs under every engine, and every pair with a precision against the oracle. On other world sizes,
     each pair takes one size and one recipe.
@@ -62,16 +62,17 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"torch {torch.__version__} sees no CUDA device.")
     if config.getoption("--all-variants"):
         return
-    if gpu.SIMULATED:
-        extra = [item for item in items if item.get_closest_marker("all_variants_only")]
-        config.hook.pytest_deselected(items=extra)
-        items[:] = [item for item in items if item not in extra]
-    engines, variants = [*PIECES, "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
+    # CUDA runs all of its own tests.
+    extra = {item for item in items if item.get_closest_marker("all_variants_only")}
+    extra = {item for item in extra if gpu.SIMULATED or not item.get_closest_marker("gpu")}
+    config.hook.pytest_deselected(items=list(extra))
+    items[:] = [item for item in items if item not in extra]
+    engines, variants = [*PIECES, "stoke_oss", "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         on_other_sizes = item.originalname == "test_on_other_world_sizes"
         halved = on_other_sizes or (params.get("strategy") in engines and "size" not in params)
-        if halved and not item.get_closest_marker("gpu"):
+        if halved and not item.get_closest_marker("gpu") and not item.get_closest_marker("by_turns"):
             pair = params["precision"] if on_other_sizes or item.originalname == "test_every_pair" else None
             variants[item.path, item.originalname, pair, params["strategy"]].append(item)
     left_out = set()

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.support.ranks import rank
-from tests.support.training import SHARDED
+from tests.support.training import SHARDED, by_turns
 from tests.support.users import User, assert_as_in_one_process, batches, fit_user
 
 # `DRAWS=100 pytest --all-variants` looks further.
-SEEDS = range(int(os.environ.get("DRAWS", 2)))
+SEEDS = range(int(os.environ.get("DRAWS", 7)))
 HOOKS = [
     *("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad"),
     *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end"),
@@ -134,9 +134,8 @@ def fit_drawn(strategy, seed):
     return fit_user(strategy, lambda: Draws(seed))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("strategy", SHARDED)
+@pytest.mark.parametrize(("strategy", "seed"), by_turns(SHARDED, SEEDS))
 def test_drawn_programs(ranks, strategy, size, seed):
     seed += 1000 * (2 * SHARDED.index(strategy) + size)
     assert_as_in_one_process(ranks(size)(fit_drawn, strategy, seed), fit_drawn("auto", seed))

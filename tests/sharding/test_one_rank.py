@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 from tests.support.ranks import rank
-from tests.support.training import CUT_WEIGHTS, make_trainer
+from tests.support.training import CUT_WEIGHTS, by_turns, make_trainer
 from tests.support.users import User
 
 
@@ -95,8 +95,7 @@ def branch(strategy, from_step):
     return trainer.global_step
 
 
-@pytest.mark.parametrize("from_step", [0, 5])
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize(("strategy", "from_step"), by_turns(CUT_WEIGHTS, [5, 0]))
 def test_ranks_that_train_different_units_stop_before_the_update(ranks, strategy, from_step):
     group = ranks(2)
     if from_step == 0:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
-from tests.support.training import SHARDED
+from tests.support.training import SHARDED, by_turns
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
 
 USERS = []
@@ -568,8 +568,7 @@ def in_one_process(kind):
     return fit_user("auto", kind)
 
 
-@pytest.mark.parametrize("kind", USERS)
-@pytest.mark.parametrize("strategy", ["stoke_oss_sddp", *SHARDED[2:]])
+@pytest.mark.parametrize(("strategy", "kind"), by_turns(SHARDED, USERS, always=["stoke_fsdp"]))
 def test_as_in_one_process(run, strategy, kind):
     assert_as_in_one_process(run(fit_user, strategy, kind), in_one_process(kind))
 
@@ -581,7 +580,7 @@ def test_as_in_one_process(run, strategy, kind):
         *(LeavesParametersOut, CheckpointsABlockTwice, KeepsTheLastGradient),
     ],
 )
-@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss", "stoke_horovod", "stoke_deepspeed"])
+@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_horovod", "stoke_deepspeed"])
 def test_where_every_rank_has_whole_gradients(run, strategy, kind):
     assert_as_in_one_process(run(fit_user, strategy, kind), in_one_process(kind))
 
