@@ -1,7 +1,7 @@
 """The questions that an engine answers. The defaults describe a module that every rank holds whole."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -23,6 +23,7 @@ from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.sharding.closing import gather_kept_tensors, release_views
 from stoke_lightning.sharding.layout import Replicated
 from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.server import MissingShard
 from stoke_lightning.sharding.tensor import ShardedTensor, make_plain, prepare_torch
 
 
@@ -137,8 +138,10 @@ class Engine:
         RUNNING.discard(self)
         with self.ledger.reading_in_background:
             try:
-                if self.view.sharded and not failed:
-                    self._gather_users_tensors()
+                if self.view.sharded and together:
+                    # After a failure, the error that has ended the run matters more than one about these.
+                    with suppress(MissingShard) if failed else nullcontext():
+                        self._gather_users_tensors()
             except BaseException:
                 together = self.ranks.all_failed()
                 raise
@@ -147,6 +150,7 @@ class Engine:
                 self._restore_module(together)
 
     def _gather_users_tensors(self) -> None:
+        self.ledger.on_roll_call = lambda: None  # a step that has failed is over too
         self.take_edits()
         for shard in self.view:
             shard.param.grad = None

@@ -13,6 +13,7 @@ from torch import Tensor
 from stoke_lightning.core.engine import Engine
 from stoke_lightning.core.shards import Shard, put_grad
 from stoke_lightning.distributed.places import by_rank, users_place
+from stoke_lightning.distributed.turns import collectives_so_far
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 
@@ -69,11 +70,19 @@ class UsersGradients:
             self._in_backward = before
         if not self._scaled:
             self._plain.clear()
-        self._note_averaged()
+        self.note_averaged()
 
-    def _note_averaged(self) -> None:
+    def finish_reduction(self) -> None:
+        """The engine's, which may give a parameter a gradient that only other ranks had."""
+        before = collectives_so_far() if self._follows_assignments else 0
+        self._engine.finish_reduction()
+        if self._follows_assignments and collectives_so_far() != before:
+            self.note_averaged()
+
+    def note_averaged(self, shards: Sequence[Shard] | None = None) -> None:
+        """By default of all parameters."""
         if self._follows_assignments and self._view.whole_gradients:
-            self._averaged = {shard: ref(shard.param.grad) for shard in self._view if shard.param.grad is not None}
+            self._averaged |= {s: ref(s.param.grad) for s in shards or self._view if s.param.grad is not None}
 
     def _is_users(self, shard: Shard) -> bool:
         if (grad := shard.param.grad) is None:
@@ -90,7 +99,7 @@ class UsersGradients:
     def average(self, shards: Sequence[Shard]) -> None:
         """Every rank must call it. It costs nothing unless there is such a gradient."""
         view, ranks = self._view, self._view.ranks
-        self._engine.finish_reduction()
+        self.finish_reduction()
         posts = self._engine.mark("a check of the gradients", any(map(self._is_users, shards)) or None)
         if posts is None or not any(post.note for post in posts):
             return

@@ -118,7 +118,7 @@ class OptimizerStep:
         if self._users_code or any(hooks):
             self._expect_users_code()
         if any(hooks):
-            self.engine.finish_reduction()
+            self.users.finish_reduction()
         for param, its_hooks in zip(hooked, hooks, strict=False):
             for hook in its_hooks if param.grad is not None and param.requires_grad else ():
                 with torch.no_grad():
@@ -217,10 +217,11 @@ class OptimizerStep:
         shards = self._prepared[optimizer]
         if is_new and not self._saw_backward and self.scaler is not None and gradients(shards):
             raise plain_backward_error()
-        self.engine.finish_reduction()
+        self.users.finish_reduction()
         if is_new and (self._converts or self.weighting.active):
             with self._editing(shards, "the unscaling of gradients"):
                 self._convert(optimizer, shards)
+                self.users.note_averaged(shards)
         elif self._users_code:
             self.users.average(shards)
         return shards
@@ -256,7 +257,7 @@ class OptimizerStep:
         return norm * self.weighting.correction if self.weighting.active and self._corrected is None else norm
 
     def _unscaled_norm(self, shards: Sequence[Shard], order: float) -> Tensor:
-        self.engine.finish_reduction()
+        self.users.finish_reduction()
         if self._users_code and not self.view.whole_gradients:
             self.users.average(shards)
         raw = [shard for shard in shards if shard.trains and shard not in self._prepared_shards]

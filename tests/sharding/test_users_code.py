@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, by_turns
+from tests.support.training import SHARDED, by_turns, make_trainer
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
 
 USERS = []
@@ -618,3 +618,39 @@ def test_writes_too_large_to_keep_the_old_shards(ranks, kind):
 def test_under_hybrid_sharding(ranks, kind):
     results = ranks(4)(fit_user, "stoke_fsdp", kind, settings={"shard_group_size": 2})
     assert_as_in_one_process(results, in_one_process(kind))
+
+
+class Fails(AveragesInADict):
+    def training_step(self, rows):
+        loss = self.loss(rows)
+        return loss if self.global_step < 3 else 1 / 0
+
+
+def average_after_a_failure(strategy):
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(strategy, num_sanity_val_steps=0).fit(module := Fails())
+    return module.shadow
+
+
+def test_what_the_user_has_kept_is_whole_after_an_error_on_all_ranks(ranks):
+    torch.testing.assert_close(ranks(2)(average_after_a_failure, "stoke_fsdp"), [average_after_a_failure("auto")] * 2)
+
+
+class HoldsBackARareGradient(LeavesParametersOut):
+    arguments = {}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, rows):
+        with self.optimizers().toggle_model(sync_grad=False):
+            self.manual_backward(super().training_step(rows))
+        self.optimizers().step()
+        self.zero_grad()
+
+
+@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_fsdp"])
+def test_a_gradient_that_only_the_step_reduces_and_only_some_ranks_have(run, strategy):
+    kind = HoldsBackARareGradient
+    assert_as_in_one_process(run(fit_user, strategy, kind, settings={"no_sync": True}), in_one_process(kind))

@@ -15,7 +15,7 @@ from stoke_lightning.strategies.units.autocast import AutocastWeight
 _DATA: Any = torch._C.TensorBase.data
 
 
-def keep_old_values(param: Any, weight: Tensor, *, is_placed: bool, is_refilled: bool) -> None:
+def keep_old_values(param: Any, weight: Any, *, is_placed: bool, is_refilled: bool) -> None:
     """Before the parameter changes. `weight` is the copy that one call has used."""
     if isinstance(weight, AutocastWeight):
         if is_placed:  # it sees the write itself
