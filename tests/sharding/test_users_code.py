@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, by_turns, make_trainer
+from tests.support.training import CUT_WEIGHTS, SHARDED, by_turns, make_trainer
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
 
 USERS = []
@@ -377,7 +377,7 @@ class LearnsToLearn(Validates):
         slopes = torch.autograd.grad(self.loss(probe), list(params.values()), create_graph=True)
         adapted = {name: param - 0.1 * slope for (name, param), slope in zip(params.items(), slopes, strict=True)}
         loss = loss + self.loss(rows, lambda rows: torch.func.functional_call(self.net, adapted, rows))
-        return loss + torch.func.jvp(self.net, (probe,), (probe,))[1].square().mean() / 10
+        return loss + torch.func.grad(lambda rows: self.net(rows).sum())(probe).square().mean()
 
     def validation_step(self, rows):
         halved = {name: param / 2 for name, param in self.net.named_parameters()}
@@ -654,3 +654,15 @@ class HoldsBackARareGradient(LeavesParametersOut):
 def test_a_gradient_that_only_the_step_reduces_and_only_some_ranks_have(run, strategy):
     kind = HoldsBackARareGradient
     assert_as_in_one_process(run(fit_user, strategy, kind, settings={"no_sync": True}), in_one_process(kind))
+
+
+class UsesForwardMode(User):
+    """Not among `USERS`, which also run on the simulated device. That has no forward mode."""
+
+    def training_step(self, rows):
+        return self.loss(rows) + torch.func.jvp(self.net, (PROBE,), (PROBE,))[1].square().mean() / 10
+
+
+@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+def test_forward_mode(run, strategy):
+    assert_as_in_one_process(run(fit_user, strategy, UsesForwardMode), in_one_process(UsesForwardMode))
