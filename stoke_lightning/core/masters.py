@@ -64,7 +64,7 @@ def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
     masters: dict[Shard, Tensor | None] = {shard: shard.master for shard in view.of(optimizer)}
     if shows_state and view.sharded:
         # A rank that holds nothing of a parameter steps on nothing, so that its state has the same entries.
-        masters |= {shard: _nothing(view, shard) for shard, master in masters.items() if master is None}
+        masters |= {shard: empty_master(view, shard) for shard, master in masters.items() if master is None}
     # The gradient on a whole parameter may not be the one that its owner steps with.
     masters |= {s: nn.Parameter(s.param.data) for s, master in masters.items() if master is s.param and s.spans}
     apart = {shard: master for shard, master in masters.items() if master is not None and master is not shard.param}
@@ -82,10 +82,9 @@ def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
             _show_whole(view, shard, master, optimizer.state.get(shard.param, {}), before)
 
 
-def _nothing(view: ShardView, shard: Shard) -> Tensor:
-    return nn.Parameter(
-        torch.empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype, device=shard.weight.device)
-    )
+def empty_master(view: ShardView, shard: Shard) -> Tensor:
+    """For a rank that holds nothing of that parameter."""
+    return nn.Parameter(shard.weight.new_empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype))
 
 
 def _use_shards(view: ShardView, shard: Shard, master: Tensor, state: dict[str, Any]) -> dict[str, tuple[Any, Tensor]]:

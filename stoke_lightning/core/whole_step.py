@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoke_lightning.core.masters import master_gradient, replacing_parameters
+from stoke_lightning.core.masters import empty_master, master_gradient, replacing_parameters
 from stoke_lightning.core.optimizers import owners_of_state
 from stoke_lightning.core.shards import Shard, ShardView
 from stoke_lightning.sharding.layout import Owned
@@ -83,8 +83,7 @@ class WholeMasters:
             if shard.master is not shard.param:
                 shard.master.grad = master_gradient(shard, shard.master)
             return shard.master
-        dtype = shard.dtype if self._view.masters else shard.weight.dtype
-        local = shard.weight.new_empty(0, dtype=dtype) if shard.master is None else shard.master
+        local = empty_master(self._view, shard) if shard.master is None else shard.master
         value = self._value(shard, local)
         if shard not in self._masters:
             self._masters[shard] = nn.Parameter(make_view(value, shard.shape))  # type: ignore[assignment]
@@ -93,7 +92,7 @@ class WholeMasters:
         master.requires_grad_(shard.param.requires_grad)
         grad, values = shard.param.grad, [value]
         if grad is not None and grad.is_sparse:
-            master.grad = grad.to(dtype)
+            master.grad = grad.to(local.dtype)
         elif grad is not None:
             own = master_gradient(shard, local)
             assert own is not None

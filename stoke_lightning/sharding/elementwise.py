@@ -75,8 +75,12 @@ def on_shards(call: Call) -> Any:
 
     call.kwargs = {name: value for name, value in call.kwargs.items() if name not in (*_ALLOWED_OPTIONS, "device")}
     shards = {id(tensor): shard_of(tensor) for tensor in others}  # first, as it may communicate
+
+    def operand(tensor: Tensor) -> Tensor:
+        return shards[id(tensor)] if id(tensor) in shards else shard_of(tensor)
+
     if call.written:
-        return _write(call, lambda tensor: shards[id(tensor)] if id(tensor) in shards else shard_of(tensor), others)
+        return _write(call, operand, others)
 
     def sharded(local: Tensor) -> View:
         content = first.value.content
@@ -89,7 +93,7 @@ def on_shards(call: Call) -> Any:
         result.show(value)
         return result
 
-    return call.run(lambda tensor: shards[id(tensor)] if id(tensor) in shards else shard_of(tensor), sharded)
+    return call.run(operand, sharded)
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:

@@ -42,7 +42,10 @@ class Lender:
         with torch.inference_mode(False), torch.no_grad():
             weights = {param: self._fetch(param) for param in unit.slots} if wanted is None else {}
         for other in wanted or ():
-            weights = self._gather(other) if other is unit else self._gather(other) and weights
+            if other is unit:
+                weights = self._gather(unit)
+            else:
+                self._gather(other)
         trained = [param for param in weights if param.requires_grad]
         unit.place(tracked(None, weights, trained)[1] if torch.is_grad_enabled() and trained else weights)
 
