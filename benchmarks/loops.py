@@ -53,7 +53,7 @@ def accelerate(model):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
-    from stoke_lightning.strategies.process_group import environment
+    from stoke_lightning.utils.overrides import environment
 
     size = str(dist.get_world_size())
     with environment({"RANK": str(dist.get_rank()), "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}):
@@ -106,7 +106,7 @@ def fsdp(model):
 def fairscale_fsdp(model):
     from fairscale.nn.data_parallel import FullyShardedDataParallel
 
-    from stoke_lightning.strategies.fairscale_fsdp.engine import library_on
+    from stoke_lightning.engines.fairscale_fsdp.engine import library_on
 
     arguments = {"process_group_reduce_scatter": dist.group.WORLD, "compute_device": model.device}
     with library_on(model.device):
@@ -127,7 +127,7 @@ def fairscale_fsdp(model):
 def horovod(model):
     import horovod.torch as hvd
 
-    from stoke_lightning.strategies.horovod import session
+    from stoke_lightning.engines.horovod import session
 
     with session.running(TorchRanks(model.device), session.Place(0, dist.get_rank(), None), None):
         optimizer = hvd.DistributedOptimizer(FusedAdamW(model.parameters()), model.named_parameters())
@@ -146,7 +146,7 @@ def horovod(model):
 
 @contextmanager
 def deepspeed(model, stage):
-    from stoke_lightning.strategies.deepspeed import library
+    from stoke_lightning.engines.deepspeed import library
 
     library.choose_accelerator(model.device)
     from deepspeed import initialize

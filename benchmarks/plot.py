@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from stoke_lightning.cli import plot
+from stoke_lightning.cli.trials import plot
 
 
 def draw(report, path):

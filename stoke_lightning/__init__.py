@@ -5,10 +5,9 @@ Importing the package registers the names, as in `Trainer(strategy="stoke_oss_sd
 
 from stoke_lightning import callbacks, data, registry
 from stoke_lightning.checkpoint.convert import export_safetensors, folder_to_file
-from stoke_lightning.checkpoint.plugin import StokeCheckpointIO
 from stoke_lightning.data import BucketedDistributedSampler
-from stoke_lightning.gradients import grad_norm
-from stoke_lightning.loop.configs import (
+from stoke_lightning.optim.param_groups import duplicate_params_map, group_optimizer_params
+from stoke_lightning.own_loop.configs import (
     AMPConfig,
     ApexConfig,
     BackendOptions,
@@ -24,7 +23,7 @@ from stoke_lightning.loop.configs import (
     HorovodOps,
     StokeOptimizer,
 )
-from stoke_lightning.loop.deepspeed_configs import (
+from stoke_lightning.own_loop.deepspeed_configs import (
     DeepspeedActivationCheckpointingConfig,
     DeepspeedAIOConfig,
     DeepspeedConfig,
@@ -37,9 +36,8 @@ from stoke_lightning.loop.deepspeed_configs import (
     DeepspeedZeROConfig,
     OffloadDevice,
 )
-from stoke_lightning.loop.helpers import ParamNormalize, make_folder, unrolled_print, zero_optimizer_grads
-from stoke_lightning.loop.stoke import Stoke
-from stoke_lightning.parameters import duplicate_params_map, group_optimizer_params
+from stoke_lightning.own_loop.helpers import ParamNormalize, make_folder, unrolled_print, zero_optimizer_grads
+from stoke_lightning.own_loop.stoke import Stoke
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
@@ -53,7 +51,9 @@ from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrateg
 from stoke_lightning.strategies.pipe import StokePipeStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
 from stoke_lightning.strategies.xla import StokeXLAStrategy
-from stoke_lightning.weights import full_weights, weight_norm
+from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.whole_model.gradients import grad_norm
+from stoke_lightning.whole_model.weights import full_weights, weight_norm
 
 __all__ = [
     "AMPConfig",

@@ -8,10 +8,6 @@ from typing import Any, TypeVar
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from stoke_lightning import _lightning
-from stoke_lightning._lightning import hooks
-from stoke_lightning._lightning.checkpoints import around_saves, load_into_compiled_parts
-from stoke_lightning._settings import suggest
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.base import StokePrecision
@@ -29,6 +25,9 @@ from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrateg
 from stoke_lightning.strategies.pipe import StokePipeStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
 from stoke_lightning.strategies.xla import StokeXLAStrategy
+from stoke_lightning.trainer import hooks, internals
+from stoke_lightning.trainer.checkpoints import around_saves, load_into_compiled_parts
+from stoke_lightning.utils.settings import suggest
 
 T = TypeVar("T")
 
@@ -88,7 +87,7 @@ def register() -> None:
     for name, strategy in STRATEGIES.items():
         description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
         StrategyRegistry.register(name, strategy, description=description, override=True)
-    _lightning.extend_trainer(_resolve, check_pair, StokePrecision)
+    internals.extend_trainer(_resolve, check_pair, StokePrecision)
     hooks.install()
     around_saves(hooks.saving, saving)
     load_into_compiled_parts()
@@ -114,7 +113,7 @@ def _resolve(arguments: dict[str, Any]) -> None:
         arguments["plugins"] = plugins  # it may have been a generator
     given = next((plugin for plugin in plugins if isinstance(plugin, Precision)), None)
     if given is None and isinstance(strategy, Strategy):
-        given = _lightning.given_precision(strategy)
+        given = internals.given_precision(strategy)
     if flag is None and given is not None:
         return
     precision = _precision(flag, isinstance(strategy, StokeStrategy))
@@ -130,14 +129,14 @@ def _resolve(arguments: dict[str, Any]) -> None:
 def _precision(flag: Any, stoke_strategy: bool) -> Precision | None:
     if isinstance(flag, StokePrecision):
         return flag
-    if isinstance(flag, str) and not _lightning.is_precision_flag(flag):
+    if isinstance(flag, str) and not internals.is_precision_flag(flag):
         found = _create("precision", flag, PRECISIONS, Precision)
         if found is not None:
             return found
     if not stoke_strategy:
         return None
     spelling = flag.strip().lower() if isinstance(flag, str) else flag
-    name = "32-true" if flag is None else _lightning.standard_precision(spelling)
+    name = "32-true" if flag is None else internals.standard_precision(spelling)
     if name not in LIGHTNING_PRECISIONS:
         known = [*PRECISIONS, *LIGHTNING_PRECISIONS]
         raise ValueError(

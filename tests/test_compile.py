@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
 from stoke_lightning.callbacks import WeightEMA
-from stoke_lightning.core.names import with_plain_keys
+from stoke_lightning.modules.names import with_plain_keys
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer
 

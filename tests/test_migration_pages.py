@@ -15,8 +15,8 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch.nn.functional import cross_entropy, mse_loss
 
 import stoke_lightning as stoke
-from stoke_lightning._settings import _settings_of
 from stoke_lightning.registry import PRECISIONS, STRATEGIES
+from stoke_lightning.utils.settings import _settings_of
 from tests.support.logs import logged
 from tests.support.oracle import FP32, HALF, Reference, snapshot
 from tests.support.scripts import ROOT

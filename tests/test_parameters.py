@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stoke_lightning.parameters import duplicate_params_map, group_optimizer_params
+from stoke_lightning.optim.param_groups import duplicate_params_map, group_optimizer_params
 from tests.support.oracle import Net, Recipe, train
 from tests.support.training import Model, assert_matches, fit
 

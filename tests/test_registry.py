@@ -186,7 +186,7 @@ def test_the_docs_table_of_pairs_is_the_registrys_and_the_trainers():
 
 
 def test_the_docs_list_every_name_and_setting():
-    from stoke_lightning._settings import _settings_of
+    from stoke_lightning.utils.settings import _settings_of
 
     docs = "".join(path.read_text() for path in (scripts.ROOT / "docs").glob("*.md"))
     words = set(re.findall(r"\w[\w-]*", " ".join(re.findall(r"`([^`\n]+)`", docs))))

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeCheckpointIO, export_safetensors, full_weights
 from stoke_lightning.callbacks import WeightEMA
-from stoke_lightning.core.staging import is_staged
+from stoke_lightning.modules.staging import is_staged
 from tests.callbacks.test_weight_ema import averaged
 from tests.support.oracle import Reference, snapshot
 from tests.support.ranks import rank, world_size

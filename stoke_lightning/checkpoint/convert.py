@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoke_lightning._settings import flag, text
-from stoke_lightning.checkpoint import drafts
 from stoke_lightning.checkpoint.deferred import flat_part
-from stoke_lightning.checkpoint.file import write_file
-from stoke_lightning.checkpoint.mapped import release_pages
-from stoke_lightning.checkpoint.reading import open_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read
+from stoke_lightning.checkpoint.storage import atomic
+from stoke_lightning.checkpoint.storage.file import write_file
+from stoke_lightning.checkpoint.storage.mapped import release_pages
+from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.utils.settings import flag, text
 
 _SAFETENSORS_TYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
@@ -33,7 +33,7 @@ def folder_to_file(folder: str | os.PathLike[str], file: str | os.PathLike[str],
     """
     target = _target(folder, file)
     checkpoint, _ = open_checkpoint(folder, flag("weights_only", weights_only))
-    with drafts.replacing(*target) as stream:
+    with atomic.replacing(*target) as stream:
         write_file(checkpoint, stream)
 
 
@@ -65,13 +65,13 @@ def export_safetensors(
     for key, value in chosen.items():
         if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _SAFETENSORS_TYPES):
             raise ValueError(f"safetensors cannot hold {start + key!r} of {checkpoint}: it is no dense, plain tensor.")
-    with drafts.replacing(*target) as stream:
+    with atomic.replacing(*target) as stream:
         _write_safetensors(chosen, stream)
 
 
 def _target(source: str | os.PathLike[str], file: str | os.PathLike[str]) -> tuple[Any, str]:
-    (filesystem, name), source_name = drafts.locate(file), drafts.locate(source)[1]
-    resolve = os.path.realpath if drafts.is_local(filesystem) else str
+    (filesystem, name), source_name = atomic.locate(file), atomic.locate(source)[1]
+    resolve = os.path.realpath if atomic.is_local(filesystem) else str
     if resolve(name) == resolve(source_name) or filesystem.isdir(name):
         raise ValueError(f"{file} is a folder or the checkpoint itself. Pass the name of a new file.")
     return filesystem, name

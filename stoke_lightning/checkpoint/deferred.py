@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stoke_lightning.checkpoint.mapped import release_pages
+from stoke_lightning.checkpoint.storage.mapped import release_pages
 
 # What the shape and the type answer.
 _OUTLINE = frozenset(

@@ -20,9 +20,9 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import Deferred, settle
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.tree import map_tensors, tensors_in
-from stoke_lightning.core.shards import Shard, ShardView
-from stoke_lightning.core.staging import passing_buffer
+from stoke_lightning.modules.staging import passing_buffer
 from stoke_lightning.sharding.layout import Span, even_spans
+from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 _REQUEST, _VERDICT, _DATA = range(3)

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
-from stoke_lightning.core.casting import HALF_TYPES
-from stoke_lightning.core.masters import on_masters
-from stoke_lightning.core.optimizers import has_elementwise_kernel, is_elementwise, is_torch_elementwise, sharded_state
-from stoke_lightning.core.shards import Shard, ShardView
-from stoke_lightning.core.whole_step import WholeMasters
+from stoke_lightning.modules.casting import HALF_TYPES
+from stoke_lightning.optim.masters import on_masters
+from stoke_lightning.optim.optimizers import has_elementwise_kernel, is_elementwise, is_torch_elementwise, sharded_state
+from stoke_lightning.optim.whole_step import WholeMasters
+from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
-from stoke_lightning.core.engine import Engine
+from stoke_lightning.engines.base import Engine
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import torch
 
-from stoke_lightning._settings import suggest
 from stoke_lightning.callbacks import RateProfiler
 from stoke_lightning.cli.availability import obstacle
 from stoke_lightning.cli.mistakes import Mistake
-from stoke_lightning.cli.plot import Point, draw
-from stoke_lightning.cli.processes import Failed, on_ranks
 from stoke_lightning.cli.text import print_table, printable
-from stoke_lightning.cli.trial import Trial
+from stoke_lightning.cli.trials.plot import Point, draw
+from stoke_lightning.cli.trials.processes import Failed, on_ranks
+from stoke_lightning.cli.trials.trial import Trial
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.utils.settings import suggest
 
 # The other names repeat these, or keep no master weights.
 _KINDS = ["32-true", "stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16"]

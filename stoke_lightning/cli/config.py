@@ -11,9 +11,9 @@ from typing import Any
 import jsonargparse
 import yaml  # type: ignore[import-untyped]
 
-from stoke_lightning import _lightning
-from stoke_lightning._config_files import MAX_VALUES, count_values, naming_syntax_errors, read_text
 from stoke_lightning.cli.mistakes import Mistake
+from stoke_lightning.utils.config_files import MAX_VALUES, count_values, naming_syntax_errors, read_text
+from stoke_lightning.utils.overrides import overriding_class
 
 MAX_FILES = 200
 
@@ -67,7 +67,7 @@ def reading_configs() -> Iterator[None]:
     jsonargparse.set_loader("yaml", partial(_load, original), (yaml.YAMLError,))
     try:
         # jsonargparse has no hook for opening a file, and would read all of it, in the locale's encoding.
-        with _lightning.overriding_class(jsonargparse.Path, read_text=lambda file: files.read(file)):
+        with overriding_class(jsonargparse.Path, read_text=lambda file: files.read(file)):
             yield
     finally:
         jsonargparse.set_loader("yaml", original, (yaml.YAMLError,))

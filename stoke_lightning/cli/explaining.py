@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from stoke_lightning._settings import suggest
+from stoke_lightning.utils.settings import suggest
 
 
 def explain(message: str, keys: Iterable[str]) -> str:

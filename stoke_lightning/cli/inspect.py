@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from stoke_lightning.checkpoint.drafts import locate
-from stoke_lightning.checkpoint.reading import open_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read
+from stoke_lightning.checkpoint.storage.atomic import locate
+from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.checkpoint.tree import tensors_in
 from stoke_lightning.cli.text import print_table
 

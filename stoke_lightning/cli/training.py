@@ -7,10 +7,10 @@ from itertools import count
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stoke_lightning.checkpoint import drafts
-from stoke_lightning.checkpoint.file import NotACheckpoint
-from stoke_lightning.checkpoint.folder_index import DATA_FOLDER, INDEX, entries
-from stoke_lightning.checkpoint.reading import open_checkpoint
+from stoke_lightning.checkpoint.storage import atomic
+from stoke_lightning.checkpoint.storage.file import NotACheckpoint
+from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, entries
+from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.text import print_table
@@ -29,11 +29,11 @@ class SaveConfig(Callback):
         log_dir = trainer.log_dir  # on every rank, since it is broadcast
         if not trainer.is_global_zero or log_dir is None:
             return
-        filesystem, folder = drafts.locate(log_dir)
+        filesystem, folder = atomic.locate(log_dir)
         for number in count():
             name = f"{folder}/config-v{number}.yaml" if number else f"{folder}/config.yaml"
             if not filesystem.exists(name):
-                with drafts.replacing(filesystem, name) as stream:
+                with atomic.replacing(filesystem, name) as stream:
                     stream.write(self._content)
             if filesystem.cat_file(name) == self._content:
                 return
@@ -62,7 +62,7 @@ def _check_ckpt_path(job: Job) -> list[str]:
     """Before the model is built and ranks start. Returns the checkpoints in it, if it is a folder of them."""
     if job.config["ckpt_path"] is None or _NOT_A_PATH.fullmatch(path := str(job.config["ckpt_path"])):
         return []
-    filesystem, name = drafts.locate(path)
+    filesystem, name = atomic.locate(path)
     names = entries(filesystem, name) if filesystem.isdir(name) else None
     if names is None or INDEX in names or any(map(DATA_FOLDER.fullmatch, names)):
         open_checkpoint(path, job.config["weights_only"] is not False)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from stoke_lightning.cli.mistakes import Mistake
-from stoke_lightning.cli.processes import Failed, on_ranks
-from stoke_lightning.cli.recording import record
-from stoke_lightning.cli.reference import replay
 from stoke_lightning.cli.text import print_table
-from stoke_lightning.cli.trial import Trial
+from stoke_lightning.cli.trials.processes import Failed, on_ranks
+from stoke_lightning.cli.trials.recording import record
+from stoke_lightning.cli.trials.reference import replay
+from stoke_lightning.cli.trials.trial import Trial
 
 _EXACT = 1e-4
 # Against fp32. Adam's first steps follow the gradient's sign, so they differ by the root of the rounding error.

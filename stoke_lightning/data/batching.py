@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from stoke_lightning._settings import flag, integer
 from stoke_lightning.data.samplers import LARGEST_SEED
+from stoke_lightning.utils.settings import flag, integer
 
 
 def bucketed_batch(

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
-from stoke_lightning._settings import checked, choice, flag, integer
 from stoke_lightning.data.samplers import LARGEST_SEED, Redrawn, Remainder, place_in_group
+from stoke_lightning.utils.settings import checked, choice, flag, integer
 
 # The sampler's own frame, that of a subclass or of torchdata's iterator, and the batch sampler's.
 _FRAMES_TO_READER = 4

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, cast, get_args
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from stoke_lightning._settings import checked, choice, integer
 from stoke_lightning.data.samplers import LARGEST_SEED, Remainder, place_in_group, turns_at
+from stoke_lightning.utils.settings import checked, choice, integer
 
 # The entries of the clock. Each reader then has one, in which it counts its passes while no epoch is set.
 _EPOCH, _PASS, _COUNTS, _READERS = 0, 1, 2, 1024

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stoke_lightning._settings import checked, integer
+from stoke_lightning.utils.settings import checked, integer
 
 
 class SampleGenerator(Dataset[Any]):

@@ -2,11 +2,11 @@
 
 import torch
 
-from stoke_lightning._settings import checked, flag, integer, number
-from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.cpu_autocast import UNSUPPORTED
 from stoke_lightning.precision.scale_settings import loss_scale_value, scale_bounds
+from stoke_lightning.utils.settings import checked, flag, integer, number
 
 
 class StokeAMPPrecision(StokePrecision):

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoke_lightning._settings import checked, choice, flag, optional_dtype
-from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.modules.casting import Casting
+from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.cpu_autocast import SENSITIVE, UNSUPPORTED
 from stoke_lightning.precision.scale_settings import loss_scale_value, scale_bounds
+from stoke_lightning.utils.settings import checked, choice, flag, optional_dtype
 
 
 class _Level(NamedTuple):

@@ -15,16 +15,16 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoke_lightning import _lightning
-from stoke_lightning._lightning.callbacks import has_hooks_within_the_step
-from stoke_lightning._lightning.loss_weights import follow_loss_weights
-from stoke_lightning.core.casting import HALF_TYPES, Casting, cast_floats
-from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.step import OptimizerStep, StepOptions
 from stoke_lightning.distributed.ranks import Ranks, TorchRanks
+from stoke_lightning.engines.base import Engine
+from stoke_lightning.modules.casting import HALF_TYPES, Casting, cast_floats
+from stoke_lightning.optim.scaler import LossScaler
+from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.precision.cpu_autocast import fp32_operations
 from stoke_lightning.precision.run import Run
+from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.callbacks import has_hooks_within_the_step
+from stoke_lightning.trainer.loss_weights import follow_loss_weights
 
 
 def product_type(precision: str) -> torch.dtype:
@@ -72,7 +72,7 @@ class StokePrecision(Precision):
             tensor.data = tensor.data.float()
         if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
             self._arrived_half = True
-            _lightning.set_dtype(module, torch.float32)
+            internals.set_dtype(module, torch.float32)
 
     def start(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> ExitStack:
         """Have the engine wrap the module. What is put on the returned stack is undone by `teardown`."""
@@ -84,8 +84,8 @@ class StokePrecision(Precision):
         engine.wrap(module, optimizers, casting)
         self.run.engine, self.run.fitting = engine, trainer.state.fn == TrainerFn.FITTING
         if engine.casting.weights is not None:
-            cleanup.callback(_lightning.set_dtype, module, module.dtype)  # type: ignore[arg-type]
-            _lightning.set_dtype(module, engine.casting.weights)
+            cleanup.callback(internals.set_dtype, module, module.dtype)  # type: ignore[arg-type]
+            internals.set_dtype(module, engine.casting.weights)
         self.use_device(engine.ranks.device, cleanup)
         return cleanup
 
@@ -100,7 +100,7 @@ class StokePrecision(Precision):
         options = replace(options, by_hand=by_hand, users_code=has_hooks_within_the_step(trainer))
         step = self.run.begin_training(trainer.strategy, self.scaler, options, continues=trainer.global_step > 0)
         self._cleanup.callback(step.close)
-        _lightning.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
+        internals.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
         follow_loss_weights(trainer, step, until=self._cleanup)
 
     def teardown(self) -> None:
@@ -171,13 +171,13 @@ class StokePrecision(Precision):
             with self._autocast(enabled=not model.automatic_optimization):
                 return closure()
 
-        hooks = partial(_lightning.run_step_hooks, self, model, optimizer)
+        hooks = partial(internals.run_step_hooks, self, model, optimizer)
         with self._autocast(enabled=False):
             loss = self.step.step(optimizer, closure_in_autocast, hooks, **kwargs)
-        if self.log_scale and self.scaler is not None and _lightning.is_logging_step(model.trainer):
+        if self.log_scale and self.scaler is not None and internals.is_logging_step(model.trainer):
             scales = self.scaler.scales
             names = ["loss_scale", *(f"loss_scale_{index}" for index in range(1, len(scales)))]
-            _lightning.log_metrics(model.trainer, dict(zip(names, scales, strict=True)))
+            internals.log_metrics(model.trainer, dict(zip(names, scales, strict=True)))
         return loss
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stoke_lightning.core.casting import cast_floats
+from stoke_lightning.modules.casting import cast_floats
 
 # On most processors oneDNN has no fp16 kernel for it.
 UNSUPPORTED = ("lstm.input",)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from stoke_lightning._settings import checked, flag, integer, number
-from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.scaler import LossScaler
+from stoke_lightning.modules.casting import Casting
+from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.scale_settings import loss_scale_value
+from stoke_lightning.utils.settings import checked, flag, integer, number
 
 
 class StokeDeepSpeedPrecision(StokePrecision):

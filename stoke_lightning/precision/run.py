@@ -9,15 +9,15 @@ import torch
 from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 
-from stoke_lightning import _lightning
-from stoke_lightning.checkpoint.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.optimizer import gather_optimizer_state, load_optimizer_state, parameter_names
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
+from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights
-from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.step import OptimizerStep, StepOptions
+from stoke_lightning.engines.base import Engine
+from stoke_lightning.optim.scaler import LossScaler
+from stoke_lightning.optim.step import OptimizerStep, StepOptions
+from stoke_lightning.utils.overrides import overriding
 
 
 def as_stock_scaler(scaler: LossScaler, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Run:
 
     def checkpointing_for(self, strategy: Strategy) -> AbstractContextManager[None]:
         """Make one of Lightning's own strategies save and load the masters, not the rounded weights."""
-        return _lightning.overriding(
+        return overriding(
             strategy,
             lightning_module_state_dict=partial(self.module_state, strategy),
             load_model_state_dict=partial(self.load_module_state, strategy),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stoke_lightning._settings import number
+from stoke_lightning.utils.settings import number
 
 
 def loss_scale_value(name: str, value: Any, also: str = "") -> float:

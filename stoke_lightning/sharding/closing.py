@@ -1,12 +1,14 @@
 """At the end of a run, the sharded tensors that the user has kept become plain ones."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from stoke_lightning.sharding.ledger import Ledger
-from stoke_lightning.sharding.tensor import make_plain
+from stoke_lightning.sharding.tensor import ShardedTensor, make_plain
 from stoke_lightning.sharding.values import Value
 from stoke_lightning.sharding.views import views_of
 
@@ -29,3 +31,14 @@ def release_views(value: Value, whole: Tensor) -> None:
     for view in views_of(value):
         make_plain(view, whole if view.covers and view.shape == whole.shape else view.within(flat))
     value.tensors = None
+
+
+def owners_of_state(optimizer: Optimizer) -> list[Optimizer]:
+    """Wrappers such as Lookahead share their groups with an inner optimizer, which has state too."""
+    return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]
+
+
+def state_values(optimizers: Iterable[Optimizer]) -> set[Value]:
+    """What lies behind the sharded tensors in their state."""
+    states = [list(owner.state.values()) for optimizer in optimizers for owner in owners_of_state(optimizer)]
+    return {entry.value for entry in tree_leaves(states) if isinstance(entry, ShardedTensor)}

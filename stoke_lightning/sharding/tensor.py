@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _foreach_utils
 
 from stoke_lightning.distributed.places import users_place
-from stoke_lightning.sharding import operations
+from stoke_lightning.sharding.ops import dispatch
 from stoke_lightning.sharding.threads import pin_in_background
 from stoke_lightning.sharding.values import Value
 from stoke_lightning.sharding.views import View, make_view, set_geometry, view_like, views_of
@@ -24,7 +24,7 @@ class ShardedTensor(View):
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return operations.run(op, args, kwargs or {})
+        return dispatch.run(op, args, kwargs or {})
 
     @property
     def data(self) -> Tensor:

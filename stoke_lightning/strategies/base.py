@@ -19,17 +19,18 @@ from lightning.pytorch.strategies import (
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from stoke_lightning import _lightning
-from stoke_lightning._lightning.callbacks import averages_weights, correct_callbacks, has_users_hook
-from stoke_lightning._lightning.empty_batches import EmptyBatches
-from stoke_lightning._lightning.loaders import Loaders, keep_the_run_from_workers
-from stoke_lightning._settings import flag, norm_order
-from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.meta import Blanks
-from stoke_lightning.core.step import StepOptions
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.base import Engine
+from stoke_lightning.modules.meta import Blanks
+from stoke_lightning.optim.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision, ranks_of
 from stoke_lightning.strategies.checkpointing import CheckpointingStrategy
+from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
+from stoke_lightning.trainer.empty_batches import EmptyBatches
+from stoke_lightning.trainer.loaders import Loaders, keep_the_run_from_workers
+from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.utils.settings import flag, norm_order
 
 
 def require(package: str, strategy_name: str, install: str) -> None:
@@ -147,17 +148,17 @@ class StokeStrategy(CheckpointingStrategy):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self.lightning_module is not None and (trainer := _lightning.trainer_of(self.lightning_module)):
+        if self.lightning_module is not None and (trainer := internals.trainer_of(self.lightning_module)):
             self.start_run(trainer)
 
     def start_run(self, trainer: Trainer) -> None:
         """Before the users' `setup` hooks, which may ask for the loaders."""
-        for callback in _lightning.callbacks_of(trainer) if trainer.state.fn == TrainerFn.FITTING else ():
+        for callback in internals.callbacks_of(trainer) if trainer.state.fn == TrainerFn.FITTING else ():
             if reason := self.refuses_callback(callback):
                 raise ValueError(f"{type(callback).__name__} cannot run under {self.strategy_name!r}: {reason}")
         until = self.until_teardown
         loaders, empty = Loaders(trainer, self.pad_evaluation, until), EmptyBatches(trainer, until)
-        until.enter_context(_lightning.overriding(self, _loaders=loaders, _empty_batches=empty))
+        until.enter_context(overriding(self, _loaders=loaders, _empty_batches=empty))
         keep_the_run_from_workers(trainer, until)
         correct_callbacks(trainer, until)
 
@@ -177,7 +178,7 @@ class StokeStrategy(CheckpointingStrategy):
         self.follow(trainer, self._loaders, self.until_teardown)
         self.prepare_layers(ranks, self.until_teardown)
         self.setup_optimizers(trainer)
-        _lightning.optimizers_to_device(self.optimizers, self.root_device)
+        internals.optimizers_to_device(self.optimizers, self.root_device)
         precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
         precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
@@ -200,7 +201,7 @@ class StokeStrategy(CheckpointingStrategy):
         module = self.lightning_module
         # Lightning moves the module to the CPU, which fails for one that an exception left on the meta device.
         hollow = module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
-        with _lightning.overriding(module, cpu=lambda: module) if hollow else nullcontext():
+        with overriding(module, cpu=lambda: module) if hollow else nullcontext():
             super().teardown()
 
     # Running steps
@@ -217,7 +218,7 @@ class StokeStrategy(CheckpointingStrategy):
         self.engine.before_forward()
         module: Any = self.engine.module
         # Lightning reaches `training_step` through a wrapper by replacing `forward`, and leaves a bound method there.
-        with nullcontext() if self.model is module else _lightning.overriding(module, forward=module.forward):
+        with nullcontext() if self.model is module else overriding(module, forward=module.forward):
             output = super().training_step(*args, **kwargs)
         if module.automatic_optimization and not self.keeps_batch(has_loss=output is not None):
             output = None

@@ -15,18 +15,18 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerStatus
 from torch.optim import Optimizer
 
-from stoke_lightning import _lightning
-from stoke_lightning._lightning.checkpoints import given_checkpoint_io
-from stoke_lightning._lightning.loaders import Loaders
-from stoke_lightning._lightning.position import Position
-from stoke_lightning._lightning.resuming import counters_of
 from stoke_lightning.checkpoint.exchange import with_deferred_shards
 from stoke_lightning.checkpoint.peers import Peers
-from stoke_lightning.checkpoint.plugin import StokeCheckpointIO
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
-from stoke_lightning.core.names import with_keys_of, with_plain_keys
 from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.checkpoints import given_checkpoint_io
+from stoke_lightning.trainer.loaders import Loaders
+from stoke_lightning.trainer.position import Position
+from stoke_lightning.trainer.resuming import counters_of
+from stoke_lightning.utils.overrides import overriding
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def saving(trainer: Trainer, path: object) -> Iterator[None]:
             if trainer.state.status == TrainerStatus.RUNNING:
                 _ = trainer.callback_metrics  # which may need the other ranks, so not in the middle of the save
             strategy.meet("`save_checkpoint`")
-            stack.enter_context(_lightning.overriding(strategy, _together=True))
+            stack.enter_context(overriding(strategy, _together=True))
             if isinstance(plugin, StokeCheckpointIO):
                 stack.enter_context(plugin.saving(strategy.peers()))
         elif isinstance(precision, StokePrecision) and precision.casting.weights and precision.run.step is not None:

@@ -10,14 +10,14 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 
-from stoke_lightning import _lightning
-from stoke_lightning._settings import checked, choice, flag, optional_flag
-from stoke_lightning.core import batchnorm
+from stoke_lightning.distributed import batchnorm
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.strategies.base import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.guarded import GuardedStrategy
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
+from stoke_lightning.trainer import internals
+from stoke_lightning.utils.settings import checked, choice, flag, optional_flag
 
 
 class DistributedStrategy(GuardedStrategy):
@@ -105,7 +105,7 @@ class DistributedStrategy(GuardedStrategy):
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None
-        sync = _lightning.layer_sync(self)
+        sync = internals.layer_sync(self)
         if isinstance(sync, TorchSyncBatchNorm) and self.root_device.type == "cpu":
             until.callback(batchnorm.desynchronise, batchnorm.synchronise(self.lightning_module, ranks))
         elif sync is not None:

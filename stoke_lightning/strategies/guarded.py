@@ -11,18 +11,19 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from stoke_lightning import _lightning
-from stoke_lightning._lightning.evaluation import PADDING_ADVICE, allow_uneven_evaluation
-from stoke_lightning._lightning.failures import hook_of, save_on_exception_only, start_watch
-from stoke_lightning._lightning.launcher import ReturnsWorkerResults
-from stoke_lightning._lightning.lockstep import Lockstep, skipped_batch_error
-from stoke_lightning._lightning.logs import Logs
-from stoke_lightning._lightning.metrics import guard_metrics
-from stoke_lightning._lightning.stops import Stops
 from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, Request, RollCall
 from stoke_lightning.distributed.watch import Watch
 from stoke_lightning.precision.base import ranks_of
 from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.evaluation import PADDING_ADVICE, allow_uneven_evaluation
+from stoke_lightning.trainer.failures import hook_of, save_on_exception_only, start_watch
+from stoke_lightning.trainer.launcher import ReturnsWorkerResults
+from stoke_lightning.trainer.lockstep import Lockstep, skipped_batch_error
+from stoke_lightning.trainer.logs import Logs
+from stoke_lightning.trainer.metrics import guard_metrics
+from stoke_lightning.trainer.stops import Stops
+from stoke_lightning.utils.overrides import overriding
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
 
     @property
     def _trainer(self) -> Trainer | None:
-        return None if self.lightning_module is None else _lightning.trainer_of(self.lightning_module)
+        return None if self.lightning_module is None else internals.trainer_of(self.lightning_module)
 
     def start_run(self, trainer: Trainer) -> None:
         super().start_run(trainer)
@@ -57,7 +58,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
         watch = start_watch(trainer, run, self.on_one_machine, self._all_failed, until)
         stops = Stops(trainer, roll, until)
         lockstep = Lockstep(trainer, roll, stops, self._empty_batches, self.allow_skipped_batches, until)
-        until.enter_context(_lightning.overriding(self, _roll=roll, _watch=watch, _lockstep=lockstep))
+        until.enter_context(overriding(self, _roll=roll, _watch=watch, _lockstep=lockstep))
         Logs(trainer, roll, ranks_of(self), until)
         guard_metrics(roll, self.meet, until)
         allow_uneven_evaluation(trainer, roll, stops, until)
@@ -109,7 +110,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
-        if self.allow_skipped_batches and _lightning.layer_sync(self) is not None and trainer.training:
+        if self.allow_skipped_batches and internals.layer_sync(self) is not None and trainer.training:
             for layer in self._norms():
                 self.until_teardown.enter_context(layer.register_forward_pre_hook(self._reach_norm))
 
@@ -120,7 +121,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
         self._norm_awaited = False
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._norm_awaited = self.allow_skipped_batches and _lightning.layer_sync(self) is not None
+        self._norm_awaited = self.allow_skipped_batches and internals.layer_sync(self) is not None
 
     def keeps_batch(self, has_loss: bool) -> bool:
         if self._roll is None:

@@ -5,10 +5,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from stoke_lightning._settings import checked
-from stoke_lightning.core.engine import Engine
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.base import Engine
 from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
+from stoke_lightning.utils.settings import checked
 
 
 class OneProcessStrategy(StokeStrategy, SingleDeviceStrategy):

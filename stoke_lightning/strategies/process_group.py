@@ -3,10 +3,7 @@
 import atexit
 import os
 import socket
-import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -16,11 +13,11 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
-from stoke_lightning import _lightning
-from stoke_lightning._settings import integer, passed_on, positive
+from stoke_lightning.distributed.loopback import LOOPBACK, on_loopback
 from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.trainer import internals
+from stoke_lightning.utils.settings import integer, passed_on, positive
 
-LOOPBACK = "127.0.0.1"
 _LAST_THREADS_SECONDS = 0.1
 _URL_SCHEMES = ("env://", "tcp://", "file://")
 _RESERVED = {
@@ -130,7 +127,7 @@ class ProcessGroupSettings:
 
 def _leave() -> None:
     """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending."""
-    _lightning.destroy_process_group()
+    internals.destroy_process_group()
     _ROLL_CALLS.clear()
     _HOST_GROUPS.clear()  # which joins their threads
     time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine still holds
@@ -144,24 +141,3 @@ def _listen(address: str, port: int) -> int:
         raise OSError(
             f"Rank 0 cannot listen on {address}:{port} ({error}). Pass a free main_port and an address of this machine."
         ) from error
-
-
-def on_loopback(one_machine: bool) -> AbstractContextManager[None]:
-    """Keep the sockets of gloo and NCCL off the network, unless the user chose an interface."""
-    interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform) if one_machine else None
-    names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
-    return environment(dict.fromkeys(names, interface) if interface else {})
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables that a library reads as it starts, and keep them from the processes that start later."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value

@@ -5,7 +5,7 @@ import torch
 
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import ComputeNorm, WeightCompression, WeightEMA
-from stoke_lightning.core.compression import Quantiser
+from stoke_lightning.callbacks.compression.quantizer import Quantiser
 from tests.callbacks.test_watching import Gan, step_two
 from tests.core import test_manual_optimization as manual
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import backends
 
-from stoke_lightning.callbacks.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
+from stoke_lightning.callbacks.training.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
 from tests.support.training import Model, make_trainer
 
 

@@ -16,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from stoke_lightning.callbacks import Checkpoint
-from stoke_lightning.callbacks.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
-from stoke_lightning.callbacks.flops import FlopUtilization
-from stoke_lightning.callbacks.op_profiler import OpProfiler
-from stoke_lightning.callbacks.performance import PerfData, SavePerformanceData
-from stoke_lightning.callbacks.rate import RateProfiler
-from stoke_lightning.callbacks.run_folder import ArtifactDirCallback
+from stoke_lightning.callbacks.profiling.flops import FlopUtilization
+from stoke_lightning.callbacks.profiling.op_profiler import OpProfiler
+from stoke_lightning.callbacks.profiling.performance import PerfData, SavePerformanceData
+from stoke_lightning.callbacks.profiling.rate import RateProfiler
+from stoke_lightning.callbacks.reporting.run_folder import ArtifactDirCallback
+from stoke_lightning.callbacks.training.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
 from tests.support.logs import logged, printed
 from tests.support.operations import CountsOperations
 from tests.support.oracle import Recipe, global_batches, snapshot

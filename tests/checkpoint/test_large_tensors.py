@@ -14,7 +14,7 @@ from torch import nn
 
 from stoke_lightning import StokeCheckpointIO, folder_to_file
 from stoke_lightning.callbacks import WeightEMA
-from stoke_lightning.checkpoint.chunks import boxes, flat_range
+from stoke_lightning.checkpoint.storage.chunks import boxes, flat_range
 from tests.support.oracle import snapshot
 from tests.support.ranks import rank
 from tests.support.training import assert_identical, make_trainer, my_batches

@@ -20,7 +20,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from stoke_lightning import StokeCheckpointIO, folder_to_file
 from stoke_lightning.callbacks import Checkpoint, KeepNCheckpoints
-from stoke_lightning.checkpoint import drafts
+from stoke_lightning.checkpoint.storage import atomic
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, net_state, resume
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, rank
@@ -50,7 +50,7 @@ def one_more_step(kind, source, target, victim=None, last_moment=None):
     moments, visits = [], Counter()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename != drafts.__file__:
+        if frame.f_code.co_filename != atomic.__file__:
             return None
         if event == "line":
             visits[frame.f_lineno] += 1
@@ -161,7 +161,7 @@ def test_the_temporary_folder_plays_no_part(kind, monkeypatch, tmp_path):
 
 
 def test_the_draft_of_another_job_is_left_alone(tmp_path):
-    with drafts.replacing(*drafts.locate(tmp_path / "theirs")) as stream:
+    with atomic.replacing(*atomic.locate(tmp_path / "theirs")) as stream:
         StokeCheckpointIO().save_checkpoint({"state_dict": {}}, tmp_path / "ours")
         stream.write(b"whole")
     assert (tmp_path / "theirs").read_bytes() == b"whole"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from stoke_lightning.cli.availability import obstacle
 from stoke_lightning.cli.compare import recommend
-from stoke_lightning.cli.plot import Point
+from stoke_lightning.cli.trials.plot import Point
 from tests.support import scripts
 from tests.support.snippets import snippets
 

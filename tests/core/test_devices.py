@@ -6,14 +6,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stoke_lightning.core import norms
-from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.shards import Shard, ShardView, gradients
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Turns
+from stoke_lightning.modules.casting import Casting
+from stoke_lightning.optim import norms
+from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.sharding.layout import Replicated
 from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.shards import Shard, ShardView, gradients
 
 HOME = torch.device("cuda:0")
 

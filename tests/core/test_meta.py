@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from stoke_lightning.core.meta import Blanks
-from stoke_lightning.core.staging import Staging, is_staged
+from stoke_lightning.modules.meta import Blanks
+from stoke_lightning.modules.staging import Staging, is_staged
 from tests.support.oracle import snapshot
 from tests.support.training import Model, assert_identical, make_trainer
 

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from stoke_lightning.callbacks import EMALoss, SyncedLoss, WeightEMA
-from stoke_lightning.core.casting import Casting
-from stoke_lightning.core.engine import Engine
-from stoke_lightning.core.scaler import LossScaler
-from stoke_lightning.core.step import OptimizerStep, StepOptions
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.base import Engine
+from stoke_lightning.modules.casting import Casting
+from stoke_lightning.optim.scaler import LossScaler
+from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.registry import PRECISIONS
 from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks
 from tests.core import test_loss_weight as weights

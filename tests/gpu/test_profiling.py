@@ -8,10 +8,10 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stoke_lightning.callbacks.flags import ScopedTrainFlags
-from stoke_lightning.callbacks.flops import FlopUtilization
-from stoke_lightning.callbacks.op_profiler import OpProfiler
-from stoke_lightning.callbacks.rate import RateProfiler
+from stoke_lightning.callbacks.profiling.flops import FlopUtilization
+from stoke_lightning.callbacks.profiling.op_profiler import OpProfiler
+from stoke_lightning.callbacks.profiling.rate import RateProfiler
+from stoke_lightning.callbacks.training.flags import ScopedTrainFlags
 from tests.callbacks.test_profilers import NET_FLOPS, Attends, Layers
 from tests.support.gpu import ForbidsWaits, GPUs
 from tests.support.oracle import GLOBAL_BATCH, Recipe, snapshot, train

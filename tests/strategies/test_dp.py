@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
-from stoke_lightning.strategies.dp.batches import join, part_sizes, split
+from stoke_lightning.engines.dp.batches import join, part_sizes, split
 from tests.core import test_loss_weight as weights
 from tests.strategies.test_one_process import SHORT, on_two
 from tests.support.oracle import Net, Recipe, distance, global_batches, loss_of, snapshot, train

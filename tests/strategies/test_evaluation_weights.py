@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from stoke_lightning.callbacks import WeightEMA
-from stoke_lightning.core.staging import is_staged
+from stoke_lightning.modules.staging import is_staged
 from tests.support.blocks import STEPS, Blocks, BlocksModel, rows_of
 from tests.support.ranks import rank
 from tests.support.training import CUT_WEIGHTS, make_trainer

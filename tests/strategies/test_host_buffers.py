@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from stoke_lightning.strategies.fsdp.on_cpu import Buffers
+from stoke_lightning.engines.fsdp.on_cpu import Buffers
 from tests.strategies.test_traffic import WIDTH, Blocks
 from tests.support.training import make_trainer
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokePipeStrategy
-from stoke_lightning.strategies.pipe.layout import even_balance
+from stoke_lightning.engines.pipe.layout import even_balance
 from tests.strategies.test_one_process import SHORT, on_two
 from tests.support.oracle import FP32, distance, snapshot, train
 from tests.support.training import Model, assert_matches

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import full_weights
-from stoke_lightning.strategies.units.choice import assign_parameters, choose_blocks
+from stoke_lightning.engines.units.choice import assign_parameters, choose_blocks
 from tests.strategies.test_lifecycle import assert_plain
 from tests.strategies.test_settings import WINDOWS, SeesRounding, compare
 from tests.support.oracle import Net, Recipe, Reference, global_batches, snapshot, train

@@ -1,0 +1,1 @@
+"""Callbacks that save, load and prune checkpoints."""

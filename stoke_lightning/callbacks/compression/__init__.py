@@ -1,0 +1,1 @@
+"""Callbacks that train sparse, partly frozen or low-bit weights."""

@@ -1,0 +1,1 @@
+"""Callbacks that log or print what a run does."""

@@ -1,0 +1,1 @@
+"""The file and the folder: writing them safely, and reading them."""

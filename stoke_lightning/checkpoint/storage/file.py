@@ -1,0 +1,80 @@
+"""The single file: what `torch.save` writes, a tensor at a time."""
+
+import os
+import pickle
+import zipfile
+from collections import OrderedDict
+from types import SimpleNamespace
+from typing import IO, Any
+
+import torch
+from fsspec import AbstractFileSystem
+from torch import Tensor
+from torch.storage import TypedStorage, UntypedStorage
+
+from stoke_lightning.checkpoint.deferred import Deferred
+from stoke_lightning.checkpoint.storage.atomic import is_local
+
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_START = b"\x80"
+# Types that are pickled as `_Pickler` does it. Others are fetched whole.
+_STORED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class NotACheckpoint(ValueError):
+    """The file or folder is damaged, or is something else."""
+
+
+def own_storage(tensor: Tensor) -> Tensor:
+    """The tensor on a storage of just its elements, without a copy if possible. `torch.save` writes whole storages."""
+    tensor = tensor.contiguous()
+    if not tensor.is_cpu or tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    start = tensor.storage_offset() * tensor.itemsize
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes]).view(tensor.shape)
+
+
+class _LateStorage(UntypedStorage):
+    """`torch.save` pickles first. Then it asks each storage that is not on the host for a copy, and writes that."""
+
+    tensor: Deferred
+
+    def cpu(self) -> UntypedStorage:
+        return own_storage(self.tensor.read()).untyped_storage()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, Deferred) and value.value is None and value.dtype in _STORED_TYPES):
+            return NotImplemented
+        storage = _LateStorage(value.nbytes, device="meta")
+        storage.tensor = value
+        typed = TypedStorage(wrap_storage=storage, dtype=value.dtype, _internal=True)
+        typed._fake_device = torch.device("cpu")  # the location that the file records
+        strides = torch.empty(value.shape, device="meta").stride()
+        return torch._utils._rebuild_tensor_v2, (typed, 0, tuple(value.shape), strides, False, OrderedDict())
+
+
+def write_file(checkpoint: Any, stream: IO[bytes]) -> None:
+    torch.save(checkpoint, stream, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+
+
+def read_file(filesystem: AbstractFileSystem, path: str, weights_only: bool) -> tuple[Any, bool]:
+    """The content, and whether its tensors are mapped into memory."""
+    with filesystem.open(path, "rb") as file:
+        start = file.read(len(_ZIP_START))
+        if not start:
+            raise NotACheckpoint("it is empty")
+        is_zip = start == _ZIP_START
+        if is_zip and not zipfile.is_zipfile(file):
+            raise NotACheckpoint(f"it is cut off after {filesystem.size(path)} bytes")
+        if not is_zip and not start.startswith(_PICKLE_START):
+            raise NotACheckpoint("`torch.save` did not write it")
+        file.seek(0)
+        mapped = is_zip and is_local(filesystem) and os.name == "posix"  # Windows cannot replace a mapped file
+        try:
+            return torch.load(path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped), mapped
+        except (RuntimeError, EOFError, UnicodeError, IndexError, KeyError, pickle.UnpicklingError) as error:
+            if "GLOBAL" in str(error) or "add_safe_globals" in str(error) or "mmap" in str(error):
+                raise
+            raise NotACheckpoint(f"it is damaged, or `torch.save` did not write it ({error})") from error

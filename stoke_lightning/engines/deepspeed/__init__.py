@@ -1,0 +1,1 @@
+"""DeepSpeed lays out, reduces and gathers; the shared step updates its partitions."""

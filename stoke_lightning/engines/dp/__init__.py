@@ -1,0 +1,1 @@
+"""One process runs each batch on several devices."""

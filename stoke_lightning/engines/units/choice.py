@@ -1,0 +1,98 @@
+"""Which modules form units."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from stoke_lightning.utils.settings import suggest
+
+# Where a parameter is registered: one place, or several if it is tied.
+Slots = dict[Tensor, list[tuple[nn.Module, str]]]
+
+# Shares of all parameters. A smaller block is not worth a collective, and a larger one is split if it can be.
+_LEAST, _MOST = 0.001, 0.4
+_LEAST_SIBLINGS = 3
+
+
+def choose_blocks(root: nn.Module, wanted: Sequence[str] | None) -> list[nn.Module]:
+    """The modules that match `wanted`, else those that a transformers model names, else the repeated ones."""
+    if wanted is not None:
+        return _matching(root, wanted)
+    return list(dict.fromkeys(_blocks(root, _size(root))))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _is_called(module: nn.Module) -> bool:
+    """Containers have no `forward`, and attention reads the weights of its output layer without calling it."""
+    reads_only = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return type(module).forward is not nn.Module.forward and not reads_only
+
+
+def _blocks(parent: nn.Module, total: int) -> Iterator[nn.Module]:
+    names = getattr(parent, "_no_split_modules", None) or ()
+    # Some models list their embeddings too, and read those weights from outside.
+    named = [m for m in parent.modules() if type(m).__name__ in names and "Embedding" not in type(m).__name__]
+    if named:
+        inner = {module for block in named for module in block.modules() if module is not block}
+        yield from (block for block in named if block not in inner and block is not parent)
+        return
+    kinds = Counter(type(child) for child in parent.children())
+    for child in parent.children():
+        size = _size(child)
+        # A dict usually holds alternatives, and ranks that call different units cannot gather them together.
+        repeated = kinds[type(child)] >= _LEAST_SIBLINGS and not isinstance(parent, nn.ModuleDict)
+        candidate = (repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and _is_called(child)
+        inner_blocks = [] if candidate and size <= _MOST * total else list(_blocks(child, total))
+        if inner_blocks:
+            yield from inner_blocks
+        elif candidate and size and size >= _LEAST * total:
+            yield child
+
+
+def _matching(root: nn.Module, wanted: Sequence[str]) -> list[nn.Module]:
+    modules = {name: module for name, module in root.named_modules() if name and _is_called(module) and _size(module)}
+    found: set[nn.Module] = set()
+    for word in wanted:
+        # A `*` stands for one part of a dotted name, or "blocks.*" would also match all that is inside a block.
+        matches = {
+            module
+            for name, module in modules.items()
+            if type(module).__name__.lower() == word.lower()
+            or (name.count(".") == word.count(".") and fnmatchcase(name, word))
+        }
+        if not matches:
+            classes = sorted({type(module).__name__ for module in modules.values()})
+            raise ValueError(
+                f"units names {word!r}, which is neither the class nor the name of a module that has parameters and a "
+                f"`forward`.{suggest(word, [*classes, *modules])} The classes are: {', '.join(classes)}."
+            )
+        found |= matches
+    return [module for module in modules.values() if module in found]
+
+
+def assign_parameters(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, Slots]:
+    """The floating parameters of each block and, first, of the root, which also gets those that blocks share."""
+    owners: dict[Tensor, nn.Module] = {}
+    slots: Slots = {}
+    is_block = set(blocks)
+
+    def visit(module: nn.Module, owner: nn.Module) -> None:
+        owner = module if module in is_block else owner
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            if param.is_floating_point() and param.numel():
+                owners[param] = owner if owners.get(param, owner) is owner else root
+                if (module, name) not in slots.setdefault(param, []):
+                    slots[param].append((module, name))
+        for child in module.children():
+            visit(child, owner)
+
+    visit(root, root)
+    assigned: dict[nn.Module, Slots] = {root: {}}
+    for param, owner in owners.items():
+        assigned.setdefault(owner, {})[param] = slots[param]
+    return assigned

@@ -1,0 +1,177 @@
+"""Sharding a module's weights at the start of a run, and making them whole at its end."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.reduction import WindowEngine
+from stoke_lightning.engines.units.autocast import Autocast
+from stoke_lightning.engines.units.calls import Calls
+from stoke_lightning.engines.units.choice import assign_parameters
+from stoke_lightning.engines.units.lending import Lender
+from stoke_lightning.engines.units.placement import PlacedCopy
+from stoke_lightning.engines.units.schedule import Schedule
+from stoke_lightning.engines.units.unit import Holder, Pass, Unit
+from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
+from stoke_lightning.modules.meta import replace_tensors
+from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
+from stoke_lightning.sharding.shards import Shard, ShardView
+from stoke_lightning.sharding.tensor import shard_parameter
+
+
+@dataclass(frozen=True)
+class UnitOptions:
+    blocks: Sequence[nn.Module]
+    # Whether a rank may hold all weights there. What it may not hold in host memory lies in `staging`.
+    fits_on_device: bool
+    fits_on_host: bool
+    staging: Staging
+    compute_dtype: torch.dtype | None = None
+    buffer_dtype: torch.dtype | None = None
+
+
+class WrappingEngine(WindowEngine):
+    wrap_order: ClassVar[tuple[str, ...]] = ("model", "optimizer")
+    # Unit by unit, in `wrap_model`, since the device may have no room for the whole.
+    broadcast_at_start = False
+
+    def __init__(self, ranks: Ranks, options: UnitOptions, **kwargs: Any) -> None:
+        super().__init__(ranks, **kwargs)
+        self.options = options
+        # The root comes first.
+        self.units: list[Unit] = []
+
+    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
+        """Shard flat, whole weights of one type, which are on the device and the same on all ranks."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Called once all holders are made."""
+
+    def after_writes(self, changed: list[Any]) -> None:
+        """Within a step, the user has written to shards, on the compute stream. These holders must be gathered anew."""
+
+    def _join_call(self, name: str) -> None:
+        """Take part in the gather of a unit that only other ranks call."""
+        raise NotImplementedError
+
+    def master_for(self, holder: Holder, index: int, exact: Tensor) -> Tensor | None:
+        """The master of a shard, if it is not the shard itself. `exact` is the shard before the cast."""
+        local = holder.shards()[index]
+        return exact.to(local.device) if self.casting.masters and exact.dtype != local.dtype else None
+
+    @torch.no_grad()
+    def wrap_model(self) -> None:
+        module, options = self.module, self.options
+        refuse_overlapping_parameters(module, "sharding")
+        if names := [name for name, param in module.named_parameters() if param.is_complex() and param.requires_grad]:
+            raise ValueError(f"The complex parameters {names} cannot be sharded. Use strategy='stoke_oss_sddp'.")
+        if options.compute_dtype is not None:
+            self.casting = replace(
+                self.casting, weights=options.compute_dtype, masters=True, keep_batchnorm=True, outputs=torch.float32
+            )
+        self.casting = replace(self.casting, buffers=options.buffer_dtype)
+
+        assigned = assign_parameters(module, options.blocks)
+        cut = {param for slots in assigned.values() for param in slots}
+        module._apply(lambda tensor: tensor if tensor in cut else tensor.to(self.ranks.device))
+        whole = [(name, param) for name, param in module.named_parameters() if param not in cut]
+        self.ranks.broadcast(self.synced([*whole, *module.named_buffers()]))
+        self.cast = CastModule(module, self.casting, leave_parameters=True)
+
+        self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
+        self._schedule = Schedule(self.turns, self._join_call)
+        self._pass = Pass(self._schedule, self.after_writes)
+        self._autocast = Autocast()
+        block_names = {block: name for name, block in module.named_modules()}
+        exact: dict[Tensor, Tensor] = {}
+        for block, slots in assigned.items():
+            unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
+            unit.names = {param: self._shards[param].name for param in slots}
+            self.units.append(unit)
+            self._cut(unit, exact)
+            return_freed_memory()
+        self.start()
+        for unit in self.units:
+            for holder, params in unit.holders:
+                for index, (param, local) in enumerate(zip(params, holder.shards(), strict=True)):
+                    shard = self._shards[param]
+                    shard.layout = holder.layouts[index]
+                    shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
+                    if (master := self.master_for(holder, index, exact.pop(param, local))) is not None:
+                        shard.master = nn.Parameter(master)
+        for unit in self.units:  # last, since a failure before leaves the module as it was
+            for param in unit.slots:
+                shard = self._shards[param]
+                value = self.ledger.hold(shard.layout, shard.weight.data)
+                value.is_weight, value.copy = True, PlacedCopy(unit, param)
+                shard_parameter(shard.param, value)
+        # Not the root's weights, which any code in a step may read and keep.
+        for block in (block for block in assigned if block is not module):
+            for name, param in block.named_parameters():
+                if slots_of_param := assigned[block].get(param):
+                    owners = (owner for owner, _ in slots_of_param)
+                    self._autocast.watch(self._shards[param], owners, role=(type(block), name))
+        self._lender = Lender(self.units, self.ledger, keeps_fetched=options.fits_on_host)
+        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._schedule, self._lender)
+        self.until_release.callback(self._calls.remove)
+        self._calls.install()
+
+    def _cut(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
+        kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
+        for param in unit.slots:
+            kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
+        for (dtype, trains), params in kinds.items():
+            weights = [param.detach().to(self.ranks.device, copy=True).reshape(-1) for param in params]
+            for param in params:
+                page_out(param)
+            self.ranks.broadcast(weights)
+            holder = self.hold([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
+            unit.holders.append((holder, params))
+            for param, weight, layout in zip(params, weights, holder.layouts, strict=True):
+                if weight.dtype != dtype and self.casting.masters:
+                    exact[param] = layout.take(weight).to("cpu", copy=True)
+
+    def _holders(self) -> Iterator[tuple[Holder, list[Tensor]]]:
+        return (pair for unit in self.units for pair in unit.holders)
+
+    def build_view(self) -> ShardView:
+        return ShardView(self._shards.values(), self.ledger, self.casting, whole_gradients=False)
+
+    def release(self) -> None:
+        for unit in self.units:
+            unit.unplace()
+            unit.holders = []
+            for param in unit.slots:
+                param.value.copy = None  # type: ignore[attr-defined]
+        self._autocast.forget()
+        self._pass.calls = []
+        self._lender.forget()
+        super().release()
+
+    def left_alone(self) -> None:
+        warnings.warn(
+            "Other ranks did not stop with this one, so its module could not be made whole, and is left on the "
+            "meta device. Resume from a checkpoint.",
+            stacklevel=2,
+        )
+        hollow: dict[Tensor, Tensor] = {
+            s.param: torch.empty(s.shape, dtype=s.dtype, device="meta") for s in self.view if s.spans
+        }
+        replace_tensors(self.module, hollow.get)
+
+    def restore(self, shard: Shard, together: bool) -> None:
+        if together:
+            super().restore(shard, together)
+            page_out(shard.param)
+
+    def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
+        return self.host_tensor(like)
+
+    def host_tensor(self, like: Tensor) -> Tensor:
+        return super().host_tensor(like) if self.options.fits_on_host else self.options.staging.empty(like)

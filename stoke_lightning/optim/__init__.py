@@ -1,0 +1,1 @@
+"""The optimizer step that every engine and precision takes: loss scaling, master weights, clipping."""

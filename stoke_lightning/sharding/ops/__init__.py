@@ -1,0 +1,1 @@
+"""Where each operator on a sharded tensor runs. `dispatch` chooses."""

@@ -1,0 +1,104 @@
+"""The base of the strategies that work on units: their settings, and a module that never lies whole on the device."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.units.choice import choose_blocks
+from stoke_lightning.engines.units.wrapping import UnitOptions
+from stoke_lightning.modules.staging import Staging, is_staged
+from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.utils.settings import checked, flag, optional_flag, strings
+
+
+class UnitStrategy(DistributedStrategy):
+    """Shards weights, and gathers one unit at a time.
+
+    Args:
+        units: The modules whose weights are gathered together: class names, or module names such as "model.layers.*".
+            By default the blocks that a transformers model names, else the repeated modules.
+        activation_checkpointing: Compute each unit's activations again in backward, and do not keep them.
+        gather_weights: Whether a rank may hold all weights, on its device for evaluation and in host memory after the
+            run. By default only in host memory, and not even there if the model was built in `configure_model` or on
+            the meta device.
+        staging_dir: Where whole weights lie that a rank may not hold in memory. By default the temporary folder.
+        no_sync: Keep whole gradients until the end of an accumulation window: less traffic, and more memory.
+    """
+
+    # DeepSpeed's lower stages leave the weights whole.
+    cuts_weights = True
+
+    @checked
+    def __init__(
+        self,
+        *,
+        units: str | Sequence[str] | None = None,
+        activation_checkpointing: bool = False,
+        gather_weights: bool | None = None,
+        staging_dir: str | None = None,
+        no_sync: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(no_sync=no_sync, **kwargs)
+        listed = units if isinstance(units, (list, tuple, set)) else [units]
+        named = [unit.__name__ if isinstance(unit, type) else unit for unit in listed]
+        self.units = None if units is None else [name.strip() for name in strings("units", named)]
+        self.activation_checkpointing = flag("activation_checkpointing", activation_checkpointing)
+        self.gather_weights = optional_flag("gather_weights", gather_weights)
+        if staging_dir is not None and not (isinstance(staging_dir, (str, Path)) and os.path.isdir(staging_dir)):
+            raise ValueError(f"staging_dir={staging_dir!r} is not valid: pass a folder that exists.")
+        self.staging = Staging(None if staging_dir is None else str(staging_dir))
+
+    def unit_options(self, module: LightningModule) -> UnitOptions:
+        by_default = not any(is_staged(param) for param in module.parameters())
+        return UnitOptions(
+            choose_blocks(module, self.units),
+            fits_on_device=bool(self.gather_weights),
+            fits_on_host=by_default if self.gather_weights is None else self.gather_weights,
+            staging=self.staging,
+        )
+
+    def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        return self.make_engine(ranks, module) if self.cuts_weights else super().make_evaluation_engine(ranks, module)
+
+    def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
+        assert self.lightning_module is not None
+        super().prepare_layers(ranks, until)
+        if not self.activation_checkpointing:
+            return
+        blocks = choose_blocks(self.lightning_module, self.units)
+        if not blocks:
+            raise ValueError(
+                "activation_checkpointing=True found no repeated modules to work on. Name them in `units`."
+            )
+        for block in blocks:
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            until.enter_context(overriding(block, forward=forward))
+
+    # The whole module stays on the host, and out of memory if it is built here.
+
+    def model_to_device(self) -> None:
+        if not self.cuts_weights:
+            super().model_to_device()
+
+    def building(self) -> AbstractContextManager[None]:
+        assert self.lightning_module is not None
+        return self.staging.building(self.lightning_module) if self.cuts_weights else nullcontext()
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self.building():
+            yield
+
+    def host_tensor(self, like: Tensor) -> Tensor:
+        return self.staging.empty(like) if self.cuts_weights else super().host_tensor(like)

@@ -1,0 +1,1 @@
+"""All that knows Lightning's private API: our loops, the run, and the table of patches."""

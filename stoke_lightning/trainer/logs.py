@@ -1,0 +1,211 @@
+"""Reducing what `self.log` was given by key. Lightning does it by the order of the calls, and waits for each.
+
+Every rank keeps its own values, and an exchange sets only the results. So a key may be exchanged again, once a rank
+that was late has logged it too.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from torch import Tensor
+from torchmetrics import Metric
+
+from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.roll_call import Favour, Request, RollCall
+from stoke_lightning.trainer.internals import callbacks_of
+from stoke_lightning.utils.overrides import wrap
+
+# The number of a loop's collection of results, and the key in it.
+Key = tuple[int, str]
+
+
+class _Offer(NamedTuple):
+    """What one rank has for a key. `value` is None for a torchmetrics object, which reduces itself."""
+
+    settings: dict[str, Any]
+    sync_dist: bool
+    value: Tensor | None
+    rows: float
+
+
+class Logs:
+    def __init__(self, trainer: Trainer, roll: RollCall, ranks: Ranks, until: ExitStack) -> None:
+        self._trainer, self._roll, self._ranks = trainer, roll, ranks
+        training = trainer.fit_loop.epoch_loop
+        loops: list[Any] = [training, training.val_loop, trainer.validate_loop, trainer.test_loop]
+        self._results = [loop._results for loop in loops]
+        # Batches since the ranks last met at the end of a loader, and whether one is short of the end of its step.
+        self._batch, self._in_step = 0, False
+        # This rank's latest value of each step, with its batch, and the keys whose values for the epoch are reduced.
+        self._steps: dict[Key, tuple[int, Tensor]] = {}
+        self._epochs: set[Key] = set()
+        # The keys that were logged since their last exchange.
+        self._new_steps: set[Key] = set()
+        self._new_epochs: set[Key] = set()
+        # Whether ranks have logged differently in this batch, so that another one may yet add to a value.
+        self._uneven = False
+
+        roll.helpers.update({Favour.STEP_LOGS: self._exchange_steps, Favour.EPOCH_LOGS: self._exchange_epochs})
+        for number, loop in enumerate(loops):
+            wrap(until, loop._results, update_metrics=partial(self._log, number), metrics=self._read)
+            wrap(until, loop.batch_progress, increment_processed=self._after_step)
+        hooks = {"on_batch_start": self._start_batch, "epoch_end_reached": self._close, "on_epoch_end": self._close}
+        wrap(until, trainer._logger_connector, on_batch_end=self._end_batch, **hooks)
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, (Checkpoint, EarlyStopping)):
+                wrap(until, callback, on_train_epoch_end=self._before_monitor)
+            if isinstance(callback, ModelCheckpoint) and callback.monitor and callback._every_n_train_steps:
+                wrap(until, callback, on_train_batch_end=partial(self._before_step_monitor, callback))
+
+    # When values are exchanged
+
+    def _log(self, number: int, original: Callable[..., None], name: str, value: Any, batch_size: int) -> None:
+        key, result = (number, name), self._results[number][name]
+        meta, sync = result.meta, result.meta.sync
+        if sync.group is not None or sync.rank_zero_only or not (result.is_tensor or value.sync_on_compute):
+            original(name, value, batch_size)
+            return
+        sync._fn = sync.no_op
+        original(name, value, batch_size)
+        if meta.on_step and sync.should and result.is_tensor:
+            self._steps[key] = self._batch, result._forward_cache.detach()
+            self._new_steps.add(key)
+            if not self._in_step:
+                self._ask_for_steps()
+        # What is collected from batches describes one rank's data. Other values may be those of all ranks already.
+        from_batches = self._trainer._logger_connector._first_loop_iter is not None
+        if meta.on_epoch and (from_batches or sync.should or not result.is_tensor):
+            self._epochs.add(key)
+            self._new_epochs.add(key)
+
+    def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
+        if not on_step and not self._trainer.interrupted and (keys := self._due_epochs()):
+            self._roll.ask(Favour.EPOCH_LOGS, variant=keys)
+        return original(on_step)
+
+    def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
+        self._batch, self._in_step = self._batch + 1, True
+        original(*args)
+
+    def _after_step(self, original: Callable[[], None]) -> None:
+        original()
+        self._in_step = False
+        if self._new_steps:
+            self._ask_for_steps()
+
+    def _ask_for_steps(self) -> None:
+        kinds = [(key, self._steps[key][1].dtype) for key in sorted(self._new_steps)]
+        self._uneven |= not self._roll.ask(Favour.STEP_LOGS, self._batch, kinds)
+
+    def _end_batch(self, original: Callable[[], None]) -> None:
+        if self._uneven:
+            self._uneven = False
+            self._roll.ask(Favour.LATE_LOGS, self._batch)
+        original()
+
+    def _settle_epoch(self) -> None:
+        if self._roll.meet("the end of an epoch's logs", bool(self._due_epochs()))[0]:
+            self._exchange_epochs(Request(0, mine=True, unanimous=False))
+
+    # A rank that has logged less than the others must not decide on the values that it has so far.
+
+    def _before_monitor(self, original: Callable[..., None], *args: Any) -> None:
+        self._settle_epoch()
+        original(*args)
+
+    def _before_step_monitor(self, callback: ModelCheckpoint, original: Callable[..., None], *args: Any) -> None:
+        if self._trainer.global_step % callback._every_n_train_steps == 0:
+            self._roll.meet("ModelCheckpoint's look at a step")
+        original(*args)
+
+    def _close(self, original: Callable[[], None]) -> None:
+        self._settle_epoch()
+        self._batch, self._in_step, self._steps, self._new_steps = 0, False, {}, set()
+        original()
+
+    def _due_epochs(self) -> list[Key]:
+        return sorted(key for key in self._new_epochs if self._results[key[0]] is self._trainer._results)
+
+    # The exchanges
+
+    def _exchange_steps(self, request: Request) -> None:
+        keys = sorted(self._new_steps) if request.mine else []
+        self._new_steps.difference_update(keys)
+        if request.unanimous:  # on the device, in one collective
+            own = [self._steps[key][1] for key in keys]
+            table = self._ranks.all_gather(torch.stack([value.to(self._ranks.device) for value in own]))
+            for key, value, column in zip(keys, own, table.view(-1, len(keys)).T, strict=True):
+                result = self._results[key[0]][key[1]]
+                result._forward_cache = _reduce(result.meta, column).to(value)
+            return
+        keys = self._union(keys)
+        logged = {key: self._steps[key][1] for key in keys if self._steps.get(key, (None,))[0] == request.turn}
+        for key, offers in self._gather({key: self._offer(key, value, 1) for key, value in logged.items()}):
+            result = self._result(key, offers[0])
+            if self._steps.get(key, (0,))[0] <= request.turn:
+                result._forward_cache = self._combine(result, offers)
+
+    def _exchange_epochs(self, request: Request) -> None:
+        keys = self._due_epochs() if request.mine else []
+        keys = keys if request.unanimous else self._union(keys)
+        self._new_epochs.difference_update(keys)
+        own = {}
+        for key in self._epochs.intersection(keys):
+            result = self._results[key[0]][key[1]]
+            if not result.has_reset:
+                value = result.value if result.is_tensor else None
+                own[key] = self._offer(key, value, float(getattr(result, "cumulated_batch_size", 1)))
+        for key, offers in self._gather(own):
+            result = self._result(key, offers[0])
+            if result.is_tensor:
+                result._computed = self._combine(result, offers)
+                continue
+            for metric in result.value.modules():
+                if isinstance(metric, Metric):
+                    metric._computed = None  # a rank that returned its last result would leave the others waiting
+            result._computed = result.value.compute()
+
+    def _union(self, keys: list[Key]) -> list[Key]:
+        return sorted(set().union(*self._roll.gather(keys)))
+
+    def _offer(self, key: Key, value: Tensor | None, rows: float) -> _Offer:
+        meta = self._results[key[0]][key[1]].meta
+        settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
+        return _Offer(settings, meta.sync.should, None if value is None else value.detach().cpu(), rows)
+
+    def _gather(self, own: dict[Key, _Offer]) -> Iterable[tuple[Key, list[_Offer]]]:
+        offers: dict[Key, list[_Offer]] = {}
+        for of_a_rank in self._roll.gather(own):
+            for key, offer in of_a_rank.items():
+                offers.setdefault(key, []).append(offer)
+        return sorted(offers.items(), key=lambda item: item[0])
+
+    def _result(self, key: Key, offer: _Offer) -> Any:
+        """Ranks that did not log a key get it too, so that their callbacks take the same decisions."""
+        results, name = self._results[key[0]], key[1]
+        if name not in results:
+            meta = _Metadata(**offer.settings)
+            meta.sync = _Sync(self._trainer.strategy.reduce, offer.sync_dist)
+            meta.sync._fn = meta.sync.no_op
+            results[name] = _ResultMetric(meta, is_tensor=offer.value is not None).to(self._ranks.device)
+            if offer.value is None:
+                results[name].value = self._trainer.lightning_module.get_submodule(str(meta.metric_attribute))
+        results[name].has_reset = False
+        return results[name]
+
+    def _combine(self, result: Any, offers: list[_Offer]) -> Tensor:
+        values = torch.stack([offer.value for offer in offers if offer.value is not None])
+        if result.meta.is_mean_reduction:
+            return (values.sum() / sum(offer.rows for offer in offers)).to(self._ranks.device)
+        return _reduce(result.meta, values).to(self._ranks.device)
+
+
+def _reduce(meta: Any, values: Tensor) -> Tensor:
+    return getattr(values, meta.reduce_fx.__name__)()
