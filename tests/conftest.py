@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import gpu, warm  # noqa: E402
 from tests.support.ranks import RankGroup  # noqa: E402
-from tests.support.training import PIECES  # noqa: E402
+from tests.support.training import SHARDED_TENSORS  # noqa: E402
 
 # As the ranks. Half-precision kernels round differently with the number of threads, and the oracle runs here.
 torch.set_num_threads(1)
@@ -67,7 +67,7 @@ def pytest_collection_modifyitems(config, items):
     extra = {item for item in extra if gpu.SIMULATED or not item.get_closest_marker("gpu")}
     config.hook.pytest_deselected(items=list(extra))
     items[:] = [item for item in items if item not in extra]
-    engines, variants = [*PIECES, "stoke_oss", "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
+    engines, variants = [*SHARDED_TENSORS, "stoke_oss", "stoke_horovod", "stoke_deepspeed"], defaultdict(list)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         on_other_sizes = item.originalname == "test_on_other_world_sizes"

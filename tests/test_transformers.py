@@ -13,7 +13,7 @@ from stoke_lightning.modules.staging import is_staged
 from tests.callbacks.test_weight_ema import averaged
 from tests.support.oracle import Reference, snapshot
 from tests.support.ranks import rank, world_size
-from tests.support.training import CUT_WEIGHTS, STRATEGIES, assert_identical, assert_matches, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, STRATEGIES, assert_identical, assert_matches, make_trainer
 
 STEPS, PROMPT = 3, torch.tensor([[3, 1, 4]])
 GREEDY = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None}
@@ -107,10 +107,10 @@ def test_it_is_sharded_by_its_blocks_with_the_tie_in_one_unit(run, strategy, pre
     states, units, _ = zip(*run(fit, strategy, gpt2, precision), strict=True)
     assert_matches(plain_loop(gpt2)[0], states, precision)
     blocks = {"": 4, **{f"model.transformer.h.{index}": 12 for index in range(3)}}
-    assert units[0] == (blocks if strategy in CUT_WEIGHTS else {})
+    assert units[0] == (blocks if strategy in SHARDED_WEIGHTS else {})
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_units_by_class_name(run, strategy):
     states, units, _ = zip(*run(fit, strategy, llama, settings={"units": ["LlamaMLP"]}), strict=True)
     assert_matches(plain_loop(llama)[0], states)
@@ -173,7 +173,8 @@ def generate(strategy, settings):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "settings"), [*((s, {}) for s in STRATEGIES), *((s, {"gather_weights": False}) for s in CUT_WEIGHTS)]
+    ("strategy", "settings"),
+    [*((s, {}) for s in STRATEGIES), *((s, {"gather_weights": False}) for s in SHARDED_WEIGHTS)],
 )
 def test_generating_texts_of_different_lengths_in_validation(run, strategy, settings):
     model = plain_loop(gpt2)[1]
@@ -205,7 +206,7 @@ class BuiltLate(Generates):
 
 def fit_built_late(strategy, build, folder):
     module = BuiltLate(build)
-    settings = {"staging_dir": folder} if strategy in CUT_WEIGHTS else {}
+    settings = {"staging_dir": folder} if strategy in SHARDED_WEIGHTS else {}
     make_trainer(strategy, settings=settings, max_epochs=1).fit(module)
     module.note()
     assert_identical(snapshot(module.model), snapshot(copy.deepcopy(module.model)))
@@ -223,7 +224,7 @@ class Pretrained:
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
-@pytest.mark.parametrize("strategy", ["stoke_ddp", *CUT_WEIGHTS])
+@pytest.mark.parametrize("strategy", ["stoke_ddp", *SHARDED_WEIGHTS])
 def test_a_model_built_in_configure_model_gets_the_same_weights_and_stays_out_of_memory(
     run, strategy, pretrained, tmp_path
 ):
@@ -231,7 +232,7 @@ def test_a_model_built_in_configure_model_gets_the_same_weights_and_stays_out_of
     build = Pretrained(tmp_path / "model") if pretrained else wide_gpt2
     states, on_disk = zip(*run(fit_built_late, strategy, build, tmp_path), strict=True)
     assert_matches(plain_loop(wide_gpt2)[0], states)
-    assert on_disk[0] == [strategy in CUT_WEIGHTS] * 2
+    assert on_disk[0] == [strategy in SHARDED_WEIGHTS] * 2
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
@@ -256,7 +257,7 @@ def test_a_model_on_the_meta_device_takes_its_weights_from_a_checkpoint(run, str
     save_before_training(tmp_path / "a.ckpt")
     states, on_disk = zip(*run(from_meta, strategy, tmp_path / "a.ckpt"), strict=True)
     assert_matches(plain_loop(llama)[0], states)
-    assert on_disk[0] == [strategy in CUT_WEIGHTS]
+    assert on_disk[0] == [strategy in SHARDED_WEIGHTS]
 
 
 def test_without_a_checkpoint_it_is_initialised_as_transformers_does(run):
@@ -280,7 +281,7 @@ def refuse(strategy):
         make_trainer(strategy).fit(ShardsItself())
 
 
-@pytest.mark.parametrize("strategy", ["stoke_ddp", *CUT_WEIGHTS])
+@pytest.mark.parametrize("strategy", ["stoke_ddp", *SHARDED_WEIGHTS])
 def test_a_module_that_shards_itself_is_refused(run, strategy):
     run(refuse, strategy)
 
@@ -318,7 +319,7 @@ def export_alone(strategy, folder):
     return module.text
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_one_rank_alone_saves_and_generates(run, strategy, tmp_path):
     reference, model = plain_loop(gpt2)
     assert torch.equal(run(export_alone, strategy, tmp_path)[0], model.generate(PROMPT, max_new_tokens=6, **GREEDY))

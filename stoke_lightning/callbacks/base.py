@@ -45,7 +45,7 @@ class StokeCallback(HasExtraHooks):
     def on_after_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, skipped: Tensor
     ) -> None:
-        """The update is published. `skipped` is a 0-d bool tensor: `if skipped:` may wait for the device."""
+        """Every rank has the updated weights. `skipped` is a 0-d bool tensor: `if skipped:` may wait for the device."""
 
     def on_after_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """After Lightning has cleared the gradients."""

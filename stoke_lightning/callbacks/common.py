@@ -64,10 +64,10 @@ def weight_matrices(engine: Engine, asker: object, patterns: Patterns | None) ->
     return shards
 
 
-def ranks_meeting(trainer: Trainer, call: str) -> Ranks:
+def agreed_ranks(trainer: Trainer, call: str) -> Ranks:
     """For a collective outside a training step, where some rank may need the others for something else first."""
     if isinstance(trainer.strategy, StokeStrategy):
-        trainer.strategy.meet(call)
+        trainer.strategy.agree_on(call)
     return ranks_of(trainer.strategy)
 
 

@@ -44,7 +44,7 @@ class Deferred(Tensor):
     def whole(self) -> Tensor:
         if self.value is None:
             with torch.inference_mode(False):
-                self.value = self.read().view(self.shape).clone()  # the source may have lent its own memory
+                self.value = self.read().view(self.shape).clone()  # the source may have returned its own memory
             del self.source
         return self.value
 
@@ -82,9 +82,9 @@ def copy_part(into: Tensor, saved: Tensor, offset: int) -> Tensor:
     return into
 
 
-def settle(lent: Iterable[ref[Tensor]]) -> None:
+def settle(lazy: Iterable[ref[Tensor]]) -> None:
     """Give those tensors that someone has kept values of their own, since their source is about to go."""
-    kept = [reference for reference in lent if reference() is not None]
+    kept = [reference for reference in lazy if reference() is not None]
     if kept:
         gc.collect()
     for tensor in (reference() for reference in kept):

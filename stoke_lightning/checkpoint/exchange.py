@@ -64,7 +64,7 @@ def with_deferred_shards(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return tensor
 
         def read(start: int, stop: int) -> Tensor:
-            tensor.value.ledger.turns.apart = True  # the others are in the save
+            tensor.value.ledger.turns.diverged = True  # the others are in the save
             return tensor.whole().reshape(-1)[start:stop].to("cpu", copy=True)
 
         return (
@@ -85,7 +85,7 @@ def on_host(whole: Tensor) -> Tensor:
 def stays_as_it_is(view: ShardView) -> bool:
     """Whether the module's and the optimizers' own tensors can go into the checkpoint."""
     exchange = _CURRENT.get()
-    return view.plain and not (exchange is not None and exchange.deals_out)
+    return view.plain and not (exchange is not None and exchange.splits_writes)
 
 
 @dataclass
@@ -108,7 +108,7 @@ class Offer:
         return self.part.detach().reshape(-1)[start - self.shard.offset : stop - self.shard.offset]
 
     def spans_to_write(self) -> list[Span]:
-        """Which rank writes what. A tensor that all hold is dealt out in rows, or goes to one rank if it is small."""
+        """Which rank writes what. A tensor that all hold is split by rows, or goes to one rank if it is small."""
         size, shape = self.exchange.peers.size, self.shard.shape
         spans = [*self.shard.spans] or [Span(self.number % size, 0, shape.numel())]
         if not self.shard.spans and shape.numel() > 2**22:
@@ -117,12 +117,12 @@ class Offer:
 
 
 class Exchange:
-    def __init__(self, peers: Peers, deals_out: bool) -> None:
+    def __init__(self, peers: Peers, splits_writes: bool) -> None:
         self.peers = peers
         # Whether replicated tensors are deferred too, so that ranks can share the writing.
-        self.deals_out = deals_out
+        self.splits_writes = splits_writes
         self.offers: list[Offer] = []
-        self._lent: list[ref[Tensor]] = []
+        self._lazy: list[ref[Tensor]] = []
         self._changed = threading.Condition()
         self._ended = False
         self._server: threading.Thread | None = None
@@ -137,7 +137,7 @@ class Exchange:
             self._server = threading.Thread(target=self._serve, name="stoke-checkpoint-parts", daemon=True)
             self._server.start()
         deferred = Deferred(offer, shard.shape, dtype)
-        self._lent.append(ref(deferred))
+        self._lazy.append(ref(deferred))
         return deferred
 
     @contextmanager
@@ -146,7 +146,7 @@ class Exchange:
         wait: float | None = _FAILED_WAIT_SECONDS
         try:
             yield
-            settle(self._lent)
+            settle(self._lazy)
             wait = None
         finally:
             _CURRENT.reset(token)
@@ -167,20 +167,20 @@ class Exchange:
         if self._ended:
             raise RuntimeError(f"The save that {offer.shard.name!r} was part of has failed, so its values are gone.")
         whole = passing_buffer(stop - start, offer.dtype)
-        pieces = [(span.rank, max(span.start, start), min(span.stop, stop)) for span in offer.shard.spans]
-        pieces = [(rank, low, high) for rank, low, high in pieces if low < high]
-        for rank, low, high in pieces:
+        ranges = [(span.rank, max(span.start, start), min(span.stop, stop)) for span in offer.shard.spans]
+        ranges = [(rank, low, high) for rank, low, high in ranges if low < high]
+        for rank, low, high in ranges:
             if rank != self.peers.rank:
                 self._send(torch.tensor([offer.number, low, high]), rank, _REQUEST)
         failed = []
-        for rank, low, high in pieces:
-            piece, verdict = whole[low - start : high - start], torch.zeros(1, dtype=torch.bool, device="cpu")
+        for rank, low, high in ranges:
+            part, verdict = whole[low - start : high - start], torch.zeros(1, dtype=torch.bool, device="cpu")
             if rank == self.peers.rank:
-                piece.copy_(offer.local(low, high))
+                part.copy_(offer.local(low, high))
                 continue
             dist.recv(verdict, rank, self.peers.group, _VERDICT)
             if verdict:
-                dist.recv(piece.view(torch.uint8), rank, self.peers.group, _DATA)
+                dist.recv(part.view(torch.uint8), rank, self.peers.group, _DATA)
             else:
                 failed.append(rank)
         if failed:
@@ -199,12 +199,12 @@ class Exchange:
                 if number == _DONE:
                     waiting -= 1
                     continue
-                piece = _or_none(self._piece, number, start, stop)
-                self._send(torch.tensor([piece is not None]), asker, _VERDICT)
-                if piece is not None:
-                    self._send(piece.view(torch.uint8), asker, _DATA)
+                part = _or_none(self._part, number, start, stop)
+                self._send(torch.tensor([part is not None]), asker, _VERDICT)
+                if part is not None:
+                    self._send(part.view(torch.uint8), asker, _DATA)
 
-    def _piece(self, number: int, start: int, stop: int) -> Tensor:
+    def _part(self, number: int, start: int, stop: int) -> Tensor:
         with self._changed:  # the asker may be further along in the save
             self._changed.wait_for(lambda: number < len(self.offers) or self._ended)
             offer = self.offers[number]

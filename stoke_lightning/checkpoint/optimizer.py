@@ -21,7 +21,7 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 
 
 class _Elementwise(NamedTuple):
-    """Stands for a state tensor that is laid out like its parameter, and travels apart from the small values."""
+    """Stands for a state tensor that is laid out like its parameter, and is sent apart from the small values."""
 
     dtype: torch.dtype
 
@@ -104,7 +104,9 @@ def load_optimizer_state(
         if type(optimizer).__module__.startswith("torch.optim."):
             _check_shapes(shards, [saved["state"].get(index, {}) for index in indices])
         held = {i: s for i, s in zip(indices, shards, strict=True) if s.master is not None or shows_whole}
-        state |= {i: _cut(view, s, saved["state"][i], shows_whole) for i, s in held.items() if i in saved["state"]}
+        state |= {
+            i: _shard_state(view, s, saved["state"][i], shows_whole) for i, s in held.items() if i in saved["state"]
+        }
         # Without `param_names`, torch keeps those of the live group, which are in the live order.
         groups.append({key: value for key, value in saved_group.items() if key != "param_names"} | {"params": [*held]})
     # torch casts state to the type of its parameter, so that must be the master.
@@ -160,7 +162,7 @@ def _check_shapes(shards: list[Shard], entries: list[Mapping[str, Any]]) -> None
             )
 
 
-def _cut(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_whole: bool) -> dict[str, Any]:
+def _shard_state(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_whole: bool) -> dict[str, Any]:
     part = dict(entry)
     for key, value in entry.items():
         value = value.to_dense() if shows_whole and isinstance(value, Tensor) and value.is_sparse else value

@@ -19,7 +19,7 @@ _CLASSES = {
 
 
 @contextmanager
-def standing_in_for_its_classes() -> Iterator[None]:
+def allowing_its_classes() -> Iterator[None]:
     """Around `torch.load`, with or without `weights_only`."""
     modules = {name: ModuleType(name) for name in ("stoke", *_CLASSES)}
     allowed: list[Any] = []

@@ -33,7 +33,7 @@ def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any
     """Every rank must call it. Unless `everywhere`, ranks other than 0 may get their own weights, not the masters."""
     state = engine.module.state_dict()
     view = engine.view
-    if engine.aside:
+    if engine.has_full_weights:
         raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")
     if not engine.wrapped or stays_as_it_is(view):
         return state

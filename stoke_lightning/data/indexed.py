@@ -62,8 +62,8 @@ class IndexedCursor(Cursor):
         self._shares_order = order.has_shared_order(loader, world_size)
         describe = (lambda: order.describe(order.sampler_of(loader))) if self._shares_order else None
         self._indices = _Indices(loader._index_sampler, describe)
-        # If the rest of this pass was dealt out anew: the samples that all ranks had taken, and this rank's count then.
-        self._dealt: tuple[int, int] | None = None
+        # If the rest of this pass was divided anew: the samples that all ranks had taken, and this rank's count then.
+        self._redistributed: tuple[int, int] | None = None
         # By worker, its random state after the last of its batches that was given out.
         self._workers: dict[int, State] = {}
         # Persistent workers are seeded in their first pass only.
@@ -77,18 +77,18 @@ class IndexedCursor(Cursor):
         return batch
 
     def state(self) -> dict[str, Any]:
-        taken, count = self._dealt or (0, 0)
+        taken, count = self._redistributed or (0, 0)
         return super().state() | {
             "order": self._indices.recipe,
             "taken": taken + (self.count - count) * (order.batch_size_of(self.loader) or 1) * self.world_size,
-            "dealt": self._dealt is not None,
+            "dealt": self._redistributed is not None,
             "fingerprint": self._indices.fingerprint,
             "workers": dict(self._workers),
             "seeded": self._seeded,
         }
 
     def _open(self) -> Iterator[Any]:
-        self._dealt, self._seeded = None, self._next_seeds
+        self._redistributed, self._seeded = None, self._next_seeds
         if self._seeded:
             self._workers = {}
         return self._start_loader()
@@ -116,25 +116,25 @@ class IndexedCursor(Cursor):
             self._set_random_state(self._first)
         # A sampler with a random state must run itself, to end the pass in the state that it would have.
         stateless = isinstance(order.sampler_of(self.loader), DistributedSampler)
-        if self._can_deal(saved) and (stateless or saved["dealt"]):
-            self._deal(saved)
+        if self._can_redistribute(saved) and (stateless or saved["dealt"]):
+            self._redistribute(saved)
         else:
             self._skip(saved)
         if self.loader.num_workers:
             start_from_batch(iterator, self.count)
         return iterator
 
-    def _can_deal(self, saved: State) -> bool:
+    def _can_redistribute(self, saved: State) -> bool:
         recipe = saved.get("order")
         if recipe is None or not self._shares_order:
             return False
         return order.can_follow(order.sampler_of(self.loader), recipe)
 
-    def _deal(self, saved: State) -> None:
+    def _redistribute(self, saved: State) -> None:
         rest = order.the_rest(self.loader, saved["order"], saved["taken"])
         self._indices.source, self._indices.recipe = iter(rest), saved["order"]
         self.count = len(self.loader) - len(rest)
-        self._dealt = saved["taken"], self.count
+        self._redistributed = saved["taken"], self.count
 
     def _skip(self, saved: State) -> None:
         skipped = self._indices.skip(self.count)
@@ -144,7 +144,7 @@ class IndexedCursor(Cursor):
             )
 
     def for_this_layout(self, saved: State, accumulation_ratio: float) -> State:
-        if self._can_deal(saved):
+        if self._can_redistribute(saved):
             return {**saved, "dealt": True, "workers": {}, "seeded": True}
         return {**super().for_this_layout(saved, accumulation_ratio), "workers": {}, "fingerprint": None}
 

@@ -1,4 +1,4 @@
-"""An epoch's order of all samples, as a short recipe, and dealing the rest of it out to any number of ranks."""
+"""An epoch's order of all samples, as a short recipe, and dividing the rest of it among any number of ranks."""
 
 from collections.abc import Mapping
 from typing import Any

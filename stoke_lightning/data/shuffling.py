@@ -29,7 +29,7 @@ class BufferedShuffleDataset(IterableDataset[Any]):
 
     Args:
         dataset: An iterable that can be read again, or a dataset with indices.
-        buffer_size: How many samples each process holds back. 1 keeps the order.
+        buffer_size: How many samples each process buffers. 1 keeps the order.
         source_splits: Among what `dataset` shares out its samples by itself: "nothing", "ranks", "workers" or "both".
             A stream with several readers must say, since a wrong guess would repeat or lose samples.
         remainder: For samples that do not divide by the ranks: "repeat" others, "drop" them, or "keep" uneven parts.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.agreement import Agreement
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Ranks:
     rank = 0
     size = 1
     # On the hosts. There is none for one rank, and under Lightning's own strategies.
-    roll: RollCall | None = None
+    agreement: Agreement | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -54,9 +54,9 @@ class TorchRanks(Ranks):
     _BROADCAST_BUCKET_BYTES = 32 * 2**20
     _FAILURE_WAIT_SECONDS = 3
 
-    def __init__(self, device: torch.device, roll: RollCall | None = None) -> None:
+    def __init__(self, device: torch.device, agreement: Agreement | None = None) -> None:
         super().__init__(device)
-        self.roll = roll
+        self.agreement = agreement
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.mailbox import Mailbox
 from stoke_lightning.distributed.places import by_rank, users_place
-from stoke_lightning.distributed.roll_call import RollCall
 
-ROLL_CALL = "a call that needs all ranks"
+AGREEMENT = "a call that needs all ranks"
 # How long a rank waits for a turn, and how long before it asks the others' threads.
 _TURN_SECONDS, _ASK_SECONDS = 2, 0.002
 _ASK_AGAIN_SECONDS = 0.25
@@ -41,7 +41,9 @@ class Post(NamedTuple):
 
 def mismatch_error(posts: list[Post], advice: str = "") -> RuntimeError:
     states = {post.rank: f"in {post.label}" + (post.place and f", at {post.place}") for post in posts}
-    return RuntimeError(f"The ranks would wait for each other in different collectives. {by_rank(states)}{advice}")
+    return RuntimeError(
+        f"Collective mismatch: the ranks would wait for each other in different collectives. {by_rank(states)}{advice}"
+    )
 
 
 def collectives_so_far() -> int:
@@ -50,12 +52,12 @@ def collectives_so_far() -> int:
 
 
 class Turns:
-    """Every rank makes one at the same point. Without a roll call there is only one rank."""
+    """Every rank makes one at the same point. Without a rank agreement there is only one rank."""
 
-    def __init__(self, roll: RollCall | None) -> None:
-        self.roll, self.clock = roll, 0
+    def __init__(self, agreement: Agreement | None) -> None:
+        self.agreement, self.clock = agreement, 0
         # Whether a turn since the last mark has failed. Ranks may then be at different ones, so none is tried.
-        self.apart = False
+        self.diverged = False
         self._taken = 0
         self._passed: list[tuple[int, str | None]] = [(-1, None)] * _MARKS_KEPT
         # Marks and turns that others have asked about before this rank got there.
@@ -63,15 +65,15 @@ class Turns:
         # The keys that this rank has made in the store.
         self._made: list[str] = []
         self._lock = threading.Lock()
-        if roll is not None:
-            run = roll.meet("the start of an engine", secrets.randbits(62))[0]
+        if agreement is not None:
+            run = agreement.agree_on("the start of an engine", secrets.randbits(62))[0]
             self._store: Any = dist.PrefixStore(f"stoke/{run}", dist.distributed_c10d._get_default_store())
-            self.mailbox = Mailbox(self._store, roll.rank)
+            self.mailbox = Mailbox(self._store, agreement.rank)
             self.mailbox.handlers["turn"] = self._on_question
 
     def close(self) -> None:
-        if self.roll is not None:
-            self.roll = None
+        if self.agreement is not None:
+            self.agreement = None
             with suppress(RuntimeError):
                 self._store.set("closed", "")
             self.mailbox.close()
@@ -85,39 +87,39 @@ class Turns:
         self._advance(self.clock + 1, label if note is None else None)
         if note is None:
             return None
-        if self.roll is None:
+        if self.agreement is None:
             return [Post(0, label, note, "")]
-        entries = self._collect(_MARK, [label, note, users_place()], self.roll.timeout)
+        entries = self._collect(_MARK, [label, note, users_place()], self.agreement.timeout)
         if entries is not None:
             return [Post(rank, *entry) for rank, entry in enumerate(entries)]
         if not optional:
             raise dist.DistError(
-                f"Rank {self.roll.rank} waited in {label}, at {users_place()}, and some rank did not come: it is in a "
-                "collective that this one has not made, has left the run, or is stuck."
+                f"Rank {self.agreement.rank} waited in {label}, at {users_place()}, and some rank did not come: it "
+                "is in a collective that this one has not made, has left the run, or is stuck."
             )
         with self._lock:
-            self.clock, self.apart = self.clock - 1, True
+            self.clock, self.diverged = self.clock - 1, True
         return []
 
-    def enter_roll_call(self) -> None:
+    def enter_agreement(self) -> None:
         """It is a mark too, after which the clocks are equal whatever came before."""
-        self._advance((self.clock // _MARKS_IN_A_ROUND + 1) * _MARKS_IN_A_ROUND, ROLL_CALL)
+        self._advance((self.clock // _MARKS_IN_A_ROUND + 1) * _MARKS_IN_A_ROUND, AGREEMENT)
 
     def take(self, wish: str, state: int, *, patience: int = 1) -> list[str] | None:
         """The wish of every rank. None, on all that take this turn, if they cannot join a collective now.
 
         That is so if one is elsewhere, or if they differ in `state`.
         """
-        if self.roll is None:
+        if self.agreement is None:
             return [wish]
-        if self.apart:
+        if self.diverged:
             return None
         number, self._taken = self._taken, self._taken + 1
         # A host runs ahead of its device, so it may have passed a collective that another has yet to reach.
         entries = self._collect(number, [wish, collectives_so_far(), state], patience * _TURN_SECONDS)
         self._asked.discard((self.clock, number))
-        self.apart = entries is None or len({tuple(entry[1:]) for entry in entries}) > 1
-        return None if entries is None or self.apart else [entry[0] for entry in entries]
+        self.diverged = entries is None or len({tuple(entry[1:]) for entry in entries}) > 1
+        return None if entries is None or self.diverged else [entry[0] for entry in entries]
 
     def forget(self, but: str = "") -> None:
         """All ranks are past the earlier turns."""
@@ -128,7 +130,7 @@ class Turns:
 
     def _advance(self, clock: int, label: str | None) -> None:
         with self._lock:
-            self.clock, self._taken, self.apart = clock, 0, False
+            self.clock, self._taken, self.diverged = clock, 0, False
             self._passed[clock % _MARKS_KEPT] = clock, label
             if not self._asked:
                 return
@@ -139,8 +141,13 @@ class Turns:
 
     def _collect(self, number: int, entry: list[Any], seconds: float) -> list[Any] | None:
         """Each rank's entry. The store orders what they post, so all agree on whether it was ever complete."""
-        assert self.roll is not None
-        rank, size, key, start = self.roll.rank, self.roll.size, f"turn/{self.clock}/{number}", time.monotonic()
+        assert self.agreement is not None
+        rank, size, key, start = (
+            self.agreement.rank,
+            self.agreement.size,
+            f"turn/{self.clock}/{number}",
+            time.monotonic(),
+        )
         self._post(key, entry)
         next_question, gives_up = _ASK_SECONDS, False
         while True:
@@ -174,8 +181,8 @@ class Turns:
             time.sleep(min(waited / 8, 0.01))  # the store's own `wait` logs a warning when its time is up
 
     def _post(self, key: str, entry: Any) -> None:
-        if (roll := self.roll) is not None:
-            self._store.append(key, json.dumps([roll.rank, entry]) + "\n")
+        if (agreement := self.agreement) is not None:
+            self._store.append(key, json.dumps([agreement.rank, entry]) + "\n")
 
     # On behalf of a rank that did not wait
 
@@ -199,4 +206,4 @@ class Turns:
         if number != _MARK:
             self._post(key, _CALLED_OFF)
         elif passed != clock or label is not None:
-            self._post(key, [label if passed == clock else ROLL_CALL, None, ""])
+            self._post(key, [label if passed == clock else AGREEMENT, None, ""])

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.engines.embeddings import follow_max_norms
 from stoke_lightning.modules.casting import Casting, CastModule
@@ -48,7 +48,7 @@ class Engine:
         self.ranks = ranks
         self.wrapped = False
         # Whether the module has other, whole parameters for a while, which forward must use as they are.
-        self.aside = False
+        self.has_full_weights = False
         # Whether the user's training step is running.
         self.in_forward = False
         # Closed when the engine lets go of the module, with no collective. Also after half a `wrap`.
@@ -69,13 +69,13 @@ class Engine:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
             self.ranks.broadcast(self.synced(chain(module.named_parameters(), module.named_buffers())))
         self.cast = CastModule(module, Casting())
-        self._meet(self.ranks.roll if self.communicates else None)
+        self._connect(self.ranks.agreement if self.communicates else None)
         try:
             for stage in self.wrap_order:
                 getattr(self, f"wrap_{stage}")()
         except BaseException:
             self.until_release.close()
-            self._part()
+            self._disconnect()
             for param, original in self.cast.originals.items():
                 param.data = original
             self.cast.undo()
@@ -90,16 +90,16 @@ class Engine:
         if self.view.sharded:
             prepare_torch()
             self.ledger.after_write()
-        self._max_norms = follow_max_norms(self, self.until_release) if self.turns.roll is not None else []
+        self._max_norms = follow_max_norms(self, self.until_release) if self.turns.agreement is not None else []
         self.wrapped = True
         RUNNING.add(self)
 
-    def _meet(self, roll: RollCall | None) -> None:
-        self.turns = Turns(roll)
+    def _connect(self, agreement: Agreement | None) -> None:
+        self.turns = Turns(agreement)
         self.ledger = Ledger(self.ranks, self.turns, WeakMethod(self.mark))
-        self._stop_listening = (lambda: None) if roll is None else roll.listen(self.ledger)
+        self._stop_listening = (lambda: None) if agreement is None else agreement.listen(self.ledger)
 
-    def _part(self) -> None:
+    def _disconnect(self) -> None:
         self._stop_listening()
         self.turns.close()
         self.ledger.close()
@@ -109,7 +109,7 @@ class Engine:
         self.module = self.model = module
         self.casting = Casting()
         self.cast = CastModule(module, self.casting)
-        self._meet(None)
+        self._connect(None)
         self.view = self.build_view()
 
     def wrap_cast(self) -> None:
@@ -145,11 +145,11 @@ class Engine:
                 together = self.ranks.all_failed()
                 raise
             finally:
-                self._part()
+                self._disconnect()
                 self._restore_module(together)
 
     def _gather_users_tensors(self) -> None:
-        self.ledger.on_roll_call = lambda: None  # a step that has failed is over too
+        self.ledger.on_agreement = lambda: None  # a step that has failed is over too
         self.take_edits()
         for shard in self.view:
             shard.param.grad = None
@@ -174,9 +174,9 @@ class Engine:
             freed.note(2 * shard.param.nbytes)
         self.cast.undo()
         if not together:
-            self.left_alone()
+            self.after_lone_unwrap()
 
-    def left_alone(self) -> None:
+    def after_lone_unwrap(self) -> None:
         """Called at the end of an `unwrap` that had to do without the other ranks."""
 
     def restore(self, shard: Shard, together: bool) -> None:
@@ -185,7 +185,7 @@ class Engine:
         else:
             value = shard.param.to(shard.dtype, copy=True, memory_format=torch.contiguous_format)
             if shard.master is not None:
-                shard.cut(value).copy_(shard.master)
+                shard.take(value).copy_(shard.master)
         # New storage, as the weight may be a view of an engine's flat buffer.
         like = torch.empty_strided(shard.shape, self._strides[shard.param], dtype=shard.dtype, device="meta")
         whole = self.lasting_tensor(like, shard.param.device).copy_(value)
@@ -290,9 +290,9 @@ class Engine:
     def finish_reduction(self) -> None:
         """Leave the gradients averaged over ranks, whatever came before."""
 
-    # How an update is published
+    # How updated weights reach every rank
 
-    def publish(self, shards: Sequence[Shard]) -> None:
+    def sync_weights(self, shards: Sequence[Shard]) -> None:
         """From the masters to the weights that forward uses, on every rank."""
         self.view.write_weights(shards)
 
@@ -309,7 +309,7 @@ class Engine:
     def after_evaluation(self) -> None:
         """Called on every rank when a validation, test or prediction loop has ended without an error."""
         if self._max_norms:
-            self.ledger.meet("the end of an evaluation")
+            self.ledger.agree_on("the end of an evaluation")
         for max_norm in self._max_norms:
             max_norm.settle()
 
@@ -332,8 +332,8 @@ class Engine:
     def weights_changed(self) -> None:
         """Called on every rank when the user may have changed them: gathered copies are out of date."""
 
-    def standing_aside(self) -> AbstractContextManager[None]:
-        """Around the time that `aside` is set."""
+    def bypassed(self) -> AbstractContextManager[None]:
+        """Around the time that `has_full_weights` is set."""
         return self.cast.paused()
 
     def synced(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.overrides.distributed import prepare_for_backward
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -111,7 +110,12 @@ class DDPEngine(Engine):
         if self.model.require_backward_grad_sync and any(param.grad is None for param in self._noted):
             self._replaced.append(self.model)
             self._wrap_anew()
-        prepare_for_backward(self.model, loss)
+        syncs = torch.is_grad_enabled() and self.model.require_backward_grad_sync
+        self.model.require_forward_param_sync = syncs
+        if syncs:
+            searches = self.model.find_unused_parameters and not self.model.static_graph
+            self.model.reducer._rebuild_buckets()
+            self.model.reducer.prepare_for_backward([loss] if searches else [])
 
     def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
         if self._repeats is None:

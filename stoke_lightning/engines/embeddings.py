@@ -26,7 +26,7 @@ class MaxNorm:
         until.enter_context(layer.register_forward_hook(ModuleHook(self._leave), prepend=True, always_call=True))
 
     def _enter(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if self._engine.aside:
+        if self._engine.has_full_weights:
             return
         rows: Tensor = args[0] if args else kwargs["input"]
         self._used.index_fill_(0, rows.reshape(-1).long(), 1)

@@ -10,7 +10,7 @@ from stoke_lightning.engines.base import Engine
 
 
 @contextmanager
-def stand_ins(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, nn.Parameter]]:
+def substituting(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict[Tensor, nn.Parameter]]:
     """Register other parameters for a while, with the same ties.
 
     Giving the real ones another type or device would drop the hooks through which DDP sees their gradients.
@@ -30,7 +30,7 @@ def stand_ins(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[dict
 def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, device: torch.device) -> Iterator[None]:
     """Every rank must enter it. Changes are kept, unless some parameters hold the values of `instead`."""
     view = engine.view
-    if engine.aside:
+    if engine.has_full_weights:
         if instead is not None:
             raise RuntimeError("`full_weights` is in effect already. Leave that block before asking for ema=True.")
         yield
@@ -46,12 +46,12 @@ def whole_weights(engine: Engine, instead: Mapping[Tensor, Tensor] | None, devic
                 whole = view.gather(shard, shard.master, shard.dtype)
                 # safetensors refuses a tensor that is a part of its storage.
                 values[shard.param] = whole.to(device, copy=instead is not None or bool(shard.spans))
-    with engine.standing_aside(), stand_ins(engine.module, values) as shown:
-        engine.aside = True
+    with engine.bypassed(), substituting(engine.module, values) as shown:
+        engine.has_full_weights = True
         try:
             yield
         finally:
-            engine.aside = False
+            engine.has_full_weights = False
     if instead is not None:
         return
     with view.writing("the end of `full_weights`"):

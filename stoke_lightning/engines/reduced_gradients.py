@@ -19,17 +19,17 @@ class ReducedGradients:
     the gradients' memory, so that is done only for those that something still refers to by then.
     """
 
-    def __init__(self, view: ShardView, *, borrowed: bool) -> None:
-        self._view, self._borrowed = view, borrowed
-        self._lent: WeakSet[Value] = WeakSet()
+    def __init__(self, view: ShardView, *, reuses_buffer: bool) -> None:
+        self._view, self._reuses_buffer = view, reuses_buffer
+        self._views: WeakSet[Value] = WeakSet()
         self._earlier: dict[Shard, ShardedTensor] = {}
 
     @contextmanager
-    def setting_aside(self) -> Iterator[set[Tensor]]:
+    def stashing(self) -> Iterator[set[Tensor]]:
         """Around a backward pass or a reduction. Yields the parameters that have a reduced gradient from before."""
-        for value in self._lent:
+        for value in self._views:
             value.local = value.local.clone()
-        self._lent.clear()
+        self._views.clear()
         for shard in self._view:
             if isinstance(grad := shard.param.grad, ShardedTensor):
                 reduced = is_reduced(shard, grad)
@@ -56,5 +56,5 @@ class ReducedGradients:
             self._put_back(shard, earlier)
             return
         shard.put_reduced_grad(self._view.ledger, local.detach())
-        if self._borrowed:
-            self._lent.add(shard.param.grad.value)  # type: ignore[union-attr]
+        if self._reuses_buffer:
+            self._views.add(shard.param.grad.value)  # type: ignore[union-attr]

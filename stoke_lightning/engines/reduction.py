@@ -1,4 +1,4 @@
-"""When gradients travel, for the engines that are told so and do not decide it themselves."""
+"""When gradients are reduced, for the engines that are told so and do not decide it themselves."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -112,7 +112,7 @@ class WindowEngine(Engine):
         self._buffers_changed = False
 
     @property
-    def holds_back(self) -> bool:
+    def skips_reduction(self) -> bool:
         """Whether this backward pass may leave its gradients on this rank."""
         return self._mid_window and self._no_sync
 
@@ -163,7 +163,7 @@ class HookedEngine(WindowEngine):
         """Wait for all that was sent, and leave the results on the parameters."""
         raise NotImplementedError
 
-    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[Collection[Tensor]]:
+    def stashing(self, params: Sequence[Tensor]) -> AbstractContextManager[Collection[Tensor]]:
         """Around backward. Yields those whose earlier, reduced gradient was taken away, and is added at the end."""
         return nullcontext(())
 
@@ -174,10 +174,10 @@ class HookedEngine(WindowEngine):
     def backward(self, run: Callable[[], None]) -> None:
         taking_part = [param for param in self._queue.order if param.requires_grad]
         self._open.update(taking_part)
-        with self.setting_aside(taking_part) as earlier:
-            if self.holds_back and not earlier:
+        with self.stashing(taking_part) as earlier:
+            if self.skips_reduction and not earlier:
                 run()
-            elif self.find_unused or self.holds_back:
+            elif self.find_unused or self.skips_reduction:
                 run()
                 self._reduce_what_is_open()
             else:
@@ -188,7 +188,7 @@ class HookedEngine(WindowEngine):
 
     def finish_reduction(self) -> None:
         if self._open:
-            with self.setting_aside(()):
+            with self.stashing(()):
                 self._reduce_what_is_open()
 
     def _reduce_what_is_open(self) -> None:

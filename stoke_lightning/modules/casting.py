@@ -51,7 +51,7 @@ def with_edits(precise: Tensor, rounded: Tensor, rounding: torch.dtype) -> Tenso
 
 
 def refuse_overlapping_parameters(module: nn.Module, cause: str) -> None:
-    """Parameters that are tied only through their memory come apart when each gets new storage."""
+    """Parameters that are tied only through their memory are untied when each gets new storage."""
     extents = sorted(
         (str(param.device), param.data_ptr(), param.data_ptr() + param.nbytes, name)
         for name, param in module.named_parameters()

@@ -105,9 +105,9 @@ class UsersGradients:
                 f"Only some ranks assigned gradients or ran a plain backward pass before {users_place()}. "
                 f"{by_rank(states)} Every rank must do so."
             )
-        view.ledger.meet("the averaging of assigned gradients")
+        view.ledger.agree_on("the averaging of assigned gradients")
         own = {index: _kind(shard) for index, shard in enumerate(shards) if self._is_users(shard)}
-        everyone = [own] if ranks.roll is None else ranks.roll.gather(own)
+        everyone = [own] if ranks.agreement is None else ranks.agreement.gather(own)
         for index in sorted({index for its in everyone for index in its}):
             shard, kinds = shards[index], {its.get(index) for its in everyone}
             if kinds == {"reduced"}:

@@ -118,5 +118,5 @@ def _own_part(view: ShardView, shard: Shard, whole: torch.Tensor, plain: bool) -
     dtype = (shard.dtype if view.masters else like.dtype) if whole.is_floating_point() else whole.dtype
     whole = whole.whole() if isinstance(whole, ShardedTensor) else whole
     if plain or not shard.spans:
-        return shard.cut(whole).to(shard.state_device, dtype, copy=bool(shard.spans))
+        return shard.take(whole).to(shard.state_device, dtype, copy=bool(shard.spans))
     return sharded_state(view, shard, shard.layout.take(whole).to(shard.state_device, dtype, copy=True))

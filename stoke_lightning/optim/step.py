@@ -89,7 +89,7 @@ class OptimizerStep:
         return self._updates[optimizer]
 
     def _expect_users_code(self) -> None:
-        if self.engine.ranks.roll is not None or self.view.sharded or self.scaler is not None:
+        if self.engine.ranks.agreement is not None or self.view.sharded or self.scaler is not None:
             self._users_code = self.view.ledger.users_step_code = True
             self.users.watch()
 
@@ -112,7 +112,7 @@ class OptimizerStep:
         self._saw_backward = True
         # As in one process, these see the gradient of the whole batch.
         hooked = [shard.param for shard in self.view if shard.param._post_accumulate_grad_hooks]
-        tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.roll is not None]
+        tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.agreement is not None]
         with without_users_hooks(tables) as hooks, self.view.writing("`backward`"), self.users.during_backward():
             self._backward(loss, run, loss_index)
         if self._users_code or any(hooks):

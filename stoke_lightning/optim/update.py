@@ -51,7 +51,7 @@ class Update:
             masters = on_masters(self._view, optimizer) if self._whole is None else self._whole.shown_to(optimizer)
             with self._own_hooks_afterwards(), masters, fused(optimizer) if fuse else nullcontext():
                 optimizer.step(**kwargs)
-            self._end(publishes=True)
+            self._end(syncs_weights=True)
 
     def run_with_closure(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
         """The optimizer may change the weights before it calls the closure, as LBFGS does between its calls."""
@@ -60,7 +60,7 @@ class Update:
 
         def outside() -> Any:
             with whole.paused(optimizer) as has_written:
-                self._end(publishes=has_written)
+                self._end(syncs_weights=has_written)
                 loss = closure()
                 self._begin()
             return loss
@@ -69,7 +69,7 @@ class Update:
             self._begin()
             with self._own_hooks_afterwards(), whole.shown_to(optimizer):
                 loss = optimizer.step(closure=outside, **kwargs)
-            self._end(publishes=True)
+            self._end(syncs_weights=True)
         return loss
 
     def _begin(self) -> None:
@@ -78,9 +78,9 @@ class Update:
             self._view.ledger.before_write("the optimizer's step")
         self._view.read_weights(self._trained())
 
-    def _end(self, publishes: bool) -> None:
-        if publishes:
-            self._engine.publish(self._trained())
+    def _end(self, syncs_weights: bool) -> None:
+        if syncs_weights:
+            self._engine.sync_weights(self._trained())
         if self._view.sharded:
             self._view.ledger.after_write()
 

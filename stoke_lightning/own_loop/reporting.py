@@ -115,7 +115,7 @@ class Reporting:
 
     def _mean_over_ranks(self, values: Tensor) -> list[float]:
         ranks = self._run.engine.ranks
-        self._run.strategy.meet(f"the mean of {len(values)} losses over ranks")
+        self._run.strategy.agree_on(f"the mean of {len(values)} losses over ranks")
         return (ranks.all_reduce(values.clone()) / ranks.size).tolist()
 
     # Printing

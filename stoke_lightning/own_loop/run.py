@@ -84,7 +84,7 @@ class LoopRun:
     def close(self) -> None:
         if self.engine.wrapped:
             self.rest()
-            self.strategy.meet("`close`")
+            self.strategy.agree_on("`close`")
             self._until_closed.close()
 
     def rest(self) -> None:
@@ -109,7 +109,7 @@ class LoopRun:
     def forward(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = self.precision.convert_input((args, kwargs))
         engine, module = self.engine, self.engine.module
-        if engine.aside or not engine.wrapped:
+        if engine.has_full_weights or not engine.wrapped:
             return module(*args, **kwargs)
         if not (torch.is_grad_enabled() or module.training):
             with self._evaluation_step(), self.precision.forward_context():

@@ -45,9 +45,9 @@ def save(run: LoopRun, losses: LossTracker, path: str, extras: dict[str, Any] | 
 def _window(run: LoopRun) -> dict[str, Any]:
     """The gradients so far, averaged over ranks and unscaled, so that they suit any backend and world size."""
     view, shards = run.engine.view, run.step.prepare(run.optimizer)
-    spoilt = run.precision.scaler is not None and not all(grad.isfinite().all() for grad in gradients(shards))
+    overflowed = run.precision.scaler is not None and not all(grad.isfinite().all() for grad in gradients(shards))
     held = [shard.param.grad is not None or shard in run.carried for shard in shards]
-    overflow, *present = view.ranks.any([spoilt or run.carried_overflow, *held])
+    overflow, *present = view.ranks.any([overflowed or run.carried_overflow, *held])
     saved = {}
     for shard in () if overflow else (shard for shard, has in zip(shards, present, strict=True) if has):
         part = None if shard.master is None else torch.zeros_like(shard.master, dtype=shard.dtype)
@@ -65,8 +65,8 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
             f"{path} is in DeepSpeed's own format. Get its weights with `deepspeed.utils.zero_to_fp32`, or from the "
             "`module` entry of its model states, and load them into the model before you pass it to Stoke."
         )
-    with original.standing_in_for_its_classes():
-        checkpoint, lent = open_checkpoint(path, weights_only, original.as_neutral)
+    with original.allowing_its_classes():
+        checkpoint, lazy = open_checkpoint(path, weights_only, original.as_neutral)
     section = section_to_read(checkpoint)
     state = section.get(_KEY, {})
     if state.get("window", run.window) != run.window:
@@ -88,7 +88,7 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
     losses.load_state_dict(state.get("losses"))
     extras = section.get("extras")
     del checkpoint, section, state
-    settle(lent)
+    settle(lazy)
     return extras
 
 

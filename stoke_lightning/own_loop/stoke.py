@@ -192,7 +192,7 @@ class Stoke(Reporting):
             extras: Plain data, which `load` gives back. Those of rank 0 are saved.
         """
         self._run.rest()
-        self._run.strategy.meet("`save`")
+        self._run.strategy.agree_on("`save`")
 
         def choose_tag() -> str:
             chosen = uuid.uuid4() if name is None else name
@@ -220,7 +220,7 @@ class Stoke(Reporting):
     def load(self, path: str | os.PathLike[str], tag: str, strict: bool = True, *, weights_only: bool = True) -> Any:
         """Resume from a file of any backend, of a Trainer or of the original Stoke, and return its extras."""
         self._run.rest()
-        self._run.strategy.meet("`load`")
+        self._run.strategy.agree_on("`load`")
         source = os.path.join(path, tag)
         extras = saving.load(
             self._run, self._losses, source, flag("strict", strict), flag("weights_only", weights_only)

@@ -37,7 +37,7 @@ def ranks_of(strategy: Strategy) -> Ranks:
     """The collectives of a strategy that runs on one device or on `torch.distributed`."""
     if not isinstance(strategy, ParallelStrategy):
         return Ranks(strategy.root_device)
-    return TorchRanks(strategy.root_device, getattr(strategy, "roll_call", lambda: None)())
+    return TorchRanks(strategy.root_device, getattr(strategy, "agreement", lambda: None)())
 
 
 class StokePrecision(Precision):

@@ -17,7 +17,7 @@ from stoke_lightning.sharding.views import views_of
 def gather_kept_tensors(ledger: Ledger, spared: Container[Value], room: Callable[[Tensor], Tensor]) -> None:
     """Every rank must call it. `room` gives lasting memory for a whole tensor."""
     kept = [value for value in ledger.values() if value not in spared]
-    ledger.meet("the end of the run")  # a rank may also still be reading in its last hook
+    ledger.agree_on("the end of the run")  # a rank may also still be reading in its last hook
     for value in sorted((value for value in kept if value.shared), key=lambda value: value.name):
         whole = ledger.gather(value)
         ledger.make_whole(value, room(whole).copy_(whole))

@@ -26,7 +26,8 @@ class History:
         self.is_watched = False
         self.kept_bytes = 0
         self._live: dict[int, ref[Value]] = {}
-        # What the user has overwritten or dropped since the last roll call, and dropped values that the engine held.
+        # What the user has overwritten or dropped since the last rank agreement, and dropped values that the engine
+        # held.
         self._kept: dict[Name, Found] = {}
         self._freed: dict[Name, Found] = {}
         # For a weight that the user has written, the generation and the shard of each earlier key.

@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
 
 def even_spans(first: int, numel: int, share: int, ranks: int) -> list[Span]:
-    """Each rank's part, maybe empty, of a tensor that starts at `first` in a buffer that is cut every `share`."""
+    """Each rank's part, maybe empty, of a tensor that starts at `first` in a buffer that is split every `share`."""
     edges = [min(max(rank * share - first, 0), numel) for rank in range(ranks + 1)]
     return [Span(rank, edges[rank], edges[rank + 1]) for rank in range(ranks)]
 

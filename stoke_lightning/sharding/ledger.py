@@ -2,8 +2,8 @@
 
 An elementwise operation runs on the shards with no communication, so a rank cannot know whether the others run it too.
 Each result therefore has a name that follows from how it was computed, and ranks compare a digest of all names in the
-roll calls that they hold anyway. Until then, a new tensor keeps its recipe, and an overwritten one its old shard, so
-one rank alone can still read either. Afterwards, a tensor that only some ranks have is whole on those, and a weight
+rank agreements that they hold anyway. Until then, a new tensor keeps its recipe, and an overwritten one its old shard,
+so one rank alone can still read either. Afterwards, a tensor that only some ranks have is whole on those, and a weight
 that only some have written is an error.
 """
 
@@ -35,7 +35,7 @@ class Ledger:
     def __init__(self, ranks: Ranks, turns: Turns, mark: "WeakMethod[Callable[[str, Any], list[Post] | None]]") -> None:
         """`mark` is the engine's, which a tensor that the user keeps must not keep alive."""
         self.ranks, self.turns, self._mark = ranks, turns, mark
-        self.history = History(None if turns.roll is None or ranks.device.type == "cpu" else ranks.device)
+        self.history = History(None if turns.agreement is None or ranks.device.type == "cpu" else ranks.device)
         self._server = ShardServer(turns, ranks.rank, self.history)
         # Whether user code runs between the engine's collectives and its writes. It is the same on all ranks.
         self.users_step_code = False
@@ -54,11 +54,11 @@ class Ledger:
         self._last_read: tuple[int, Name, Tensor] | None = None
         self._has_read = self._writing = False
         self._listed: list[Value] = []
-        # Called as this rank enters a roll call.
-        self.on_roll_call: Callable[[], None] = lambda: None
+        # Called as this rank enters a rank agreement.
+        self.on_agreement: Callable[[], None] = lambda: None
 
     def close(self) -> None:
-        self.closed, self.on_roll_call, self._last_read = True, lambda: None, None
+        self.closed, self.on_agreement, self._last_read = True, lambda: None, None
         self._pinned, self._listed = [], []
         self.history.forget()
 
@@ -119,8 +119,8 @@ class Ledger:
             return True
         self._has_read = True
         wishes = self.turns.take(wish, self.weights)
-        self.turns.apart = wishes is None or len(set(wishes)) > 1
-        return not self.turns.apart
+        self.turns.diverged = wishes is None or len(set(wishes)) > 1
+        return not self.turns.diverged
 
     def read(self, value: Value) -> Tensor:
         """The whole tensor, flat, on the device. The caller must not change it, or keep it past the next write."""
@@ -194,8 +194,8 @@ class Ledger:
             return
         nbytes = value.layout.numel * value.local.itemsize // max(len(value.layout.spans), 1) * value.shared
         full = self.history.kept_bytes + nbytes > _MOST_KEPT_BYTES or value.depth > _MOST_RECIPES
-        if (full and self.together(f"write {value.name}")) or self.turns.roll is None:
-            self.meet("a write to a sharded tensor")
+        if (full and self.together(f"write {value.name}")) or self.turns.agreement is None:
+            self.agree_on("a write to a sharded tensor")
         elif value.shared:
             self.history.keep_copy(value, nbytes)
 
@@ -246,7 +246,7 @@ class Ledger:
         posts = mark(label, True if waits and not self.users_step_code else None)
         self._has_read, self._last_read = False, None
         if self.users_step_code or (posts is not None and all(post.note for post in posts)):
-            self.meet(label)
+            self.agree_on(label)
         elif posts is not None:
             for value in list(self._derived.values()):
                 if value.is_weight:
@@ -259,23 +259,23 @@ class Ledger:
         self.history.next_generation()
         self._writing = False
 
-    # Roll calls
+    # Rank agreements
 
-    def meet(self, call: str) -> None:
-        if self.turns.roll is not None:
-            self.turns.roll.meet(call)
+    def agree_on(self, call: str) -> None:
+        if self.turns.agreement is not None:
+            self.turns.agreement.agree_on(call)
         else:
-            self.after_roll_call(agreed=True)
+            self.after_agreement(agreed=True)
 
-    def before_roll_call(self) -> int:
+    def before_agreement(self) -> int:
         self.unpin()
-        self.on_roll_call()
-        self.turns.enter_roll_call()
+        self.on_agreement()
+        self.turns.enter_agreement()
         # They must not be collected before the ranks have compared them.
         self._listed = self.values()
         return sum(value.key + value.generation * (not value.held) for value in self._listed) % _MODULUS
 
-    def after_roll_call(self, agreed: bool) -> None:
+    def after_agreement(self, agreed: bool) -> None:
         if not agreed:
             self._settle_differences()
         confirmed = sorted(self._derived.values(), key=lambda value: value.name)
@@ -292,10 +292,10 @@ class Ledger:
         self.turns.forget()
 
     def _settle_differences(self) -> None:
-        roll, values = self.turns.roll, self._listed
-        assert roll is not None
+        agreement, values = self.turns.agreement, self._listed
+        assert agreement is not None
         names = Counter((value.name, value.is_weight) for value in values)
-        everyone = roll.gather(names)
+        everyone = agreement.gather(names)
         odd = [v for v in values if any(its[key := (v.name, v.is_weight)] != names[key] for its in everyone)]
         problems = [str(one_rank_write_error(value.place)) for value in odd if value.is_weight and value.place]
         for value in () if any(value.is_weight for value in odd) else odd:
@@ -303,7 +303,7 @@ class Ledger:
                 self._keep_alone(value)
             except MissingShard as error:
                 problems.append(str(error))
-        if found := [problem for its in roll.gather(problems[:1]) for problem in its]:
+        if found := [problem for its in agreement.gather(problems[:1]) for problem in its]:
             raise MissingShard(found[0])
 
     def _keep_alone(self, value: Value) -> None:

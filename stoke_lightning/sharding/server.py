@@ -41,8 +41,8 @@ class ShardServer:
     def __init__(self, turns: Turns, rank: int, history: History) -> None:
         self._turns, self._rank, self._history = turns, rank, history
         self._receiving = threading.Lock()
-        if turns.roll is not None:
-            self._group, self._timeout = turns.roll.group, turns.roll.timeout
+        if turns.agreement is not None:
+            self._group, self._timeout = turns.agreement.group, turns.agreement.timeout
             turns.mailbox.handlers["fetch"] = self._send
 
     def fetch(self, content: Content, *, may_come: bool) -> Tensor:

@@ -90,7 +90,7 @@ class Shard:
         elif grad is not None and grad.dtype != dtype:
             put_grad(self.param, grad.to(dtype))
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def take(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that has the parameter's shape."""
         assert self.master is not None
         return whole if self.master.shape == whole.shape else self.layout.take(whole).view(self.master.shape)
@@ -191,13 +191,13 @@ class ShardView:
     def put_whole(self, shard: Shard, whole: Tensor) -> None:
         """Within `writing`, give a parameter a value that every rank has. `Engine.weights_changed` must follow."""
         if shard.master is not None and shard.has_own_master:
-            shard.master.data.copy_(shard.cut(whole))
+            shard.master.data.copy_(shard.take(whole))
         weight = shard.layout.take(whole) if shard.is_sharded else whole
         shard.held.copy_(weight.to(shard.rounding or weight.dtype))
 
     @torch.no_grad()
     def read_weights(self, shards: Iterable[Shard]) -> None:
-        """Bring into the masters whatever was written to the weights since they were published."""
+        """Bring into the masters whatever was written to the weights since the last update."""
         self.take_edits()
         for shard in shards:
             if shard.master is not None and shard.has_own_master and not shard.compressed:

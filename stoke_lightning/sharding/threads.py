@@ -7,7 +7,7 @@ from torch import Tensor
 from stoke_lightning.sharding.server import MissingShard
 from stoke_lightning.sharding.values import Value
 
-# Each roll call settles who has what, so a part that is missing for this long is gone.
+# Each rank agreement settles who has what, so a part that is missing for this long is gone.
 _PATIENCE_SECONDS = 10
 
 

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from stoke_lightning.checkpoint.exchange import with_deferred_shards
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
-from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
@@ -39,7 +39,7 @@ def saving(trainer: Trainer, path: object) -> Iterator[None]:
         if isinstance(strategy, CheckpointingStrategy):
             if trainer.state.status == TrainerStatus.RUNNING:
                 _ = trainer.callback_metrics  # which may need the other ranks, so not in the middle of the save
-            strategy.meet("`save_checkpoint`")
+            strategy.agree_on("`save_checkpoint`")
             stack.enter_context(overriding(strategy, _together=True))
             if isinstance(plugin, StokeCheckpointIO):
                 stack.enter_context(plugin.saving(strategy.peers()))
@@ -66,7 +66,7 @@ class CheckpointingStrategy(Strategy):
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     _together = False
 
-    def meet(self, call: str, *values: int, detail: str = "") -> list[int] | None:
+    def agree_on(self, call: str, *values: int, detail: str = "") -> list[int] | None:
         """Before a collective, check that all ranks are in `call`. Returns the largest values, if it has checked."""
         return None
 
@@ -74,7 +74,7 @@ class CheckpointingStrategy(Strategy):
         """A gloo group of all ranks, or None if there is one rank. Every rank must call it."""
         return None
 
-    def roll_call(self) -> RollCall | None:
+    def agreement(self) -> Agreement | None:
         """None if there is one rank. Every rank must call it."""
         return None
 

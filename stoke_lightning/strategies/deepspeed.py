@@ -32,7 +32,7 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         config: A DeepSpeed config, as a dict or the path of a JSON file.
         offload_optimizer: "cpu" keeps masters, gradients and optimizer state in host memory. From stage 1.
         offload_parameters: "cpu" keeps the shards of the weights there too. At stage 3.
-        reduce_bucket_size: How many gradient elements travel together.
+        reduce_bucket_size: How many gradient elements are reduced together.
         prefetch_bucket_size: How many weights are gathered ahead of their use, at stage 3.
         param_persistence_threshold: A parameter of at most this many elements stays gathered for a step, at stage 3.
         max_live_parameters: The most weights that prefetching may leave gathered, at stage 3.
@@ -68,7 +68,7 @@ class StokeDeepSpeedStrategy(UnitStrategy):
         self.stage: int = zero.setdefault("stage", 0)
         super().__init__(no_sync=self.stage < 2 if no_sync is None else no_sync, **kwargs)
         self.strategy_name = f"stoke_deepspeed_zero{self.stage}" if self.stage else "stoke_deepspeed"
-        self.cuts_weights = self.stage == 3
+        self.shards_weights = self.stage == 3
 
         self._set_size("reduce_bucket_size", reduce_bucket_size, (0, 3))
         self._set_size("prefetch_bucket_size", prefetch_bucket_size, (3, 3))

@@ -11,8 +11,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 
 from stoke_lightning.distributed import batchnorm
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.strategies.base import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.guarded import GuardedStrategy
 from stoke_lightning.strategies.process_group import ProcessGroupSettings
@@ -91,8 +91,8 @@ class DistributedStrategy(GuardedStrategy):
             return None
         return self.group_settings.host_group(purpose, self.on_one_machine)
 
-    def roll_call(self) -> RollCall | None:
-        return None if self.host_group("guards") is None else self.group_settings.roll_call(self.on_one_machine)
+    def agreement(self) -> Agreement | None:
+        return None if self.host_group("guards") is None else self.group_settings.agreement(self.on_one_machine)
 
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""

@@ -1,4 +1,4 @@
-"""`stoke_dp`: one process cuts each batch up, and runs the step once for each device."""
+"""`stoke_dp`: one process splits each batch, and runs the step once for each device."""
 
 from collections.abc import Callable
 from typing import Any

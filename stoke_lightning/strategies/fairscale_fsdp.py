@@ -24,7 +24,7 @@ class StokeFairScaleFSDPStrategy(FullyShardedStrategy):
     Args:
         flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter. The shards
             of two equal modules then need not line up, as a moving average of one in the other would need.
-        bucket_cap_mb: Send small gradients together, in buckets of this size. With 0 each travels alone.
+        bucket_cap_mb: Send small gradients together, in buckets of this size. With 0 each is reduced alone.
         gradient_predivide_factor: Divides gradients before they are added up. By default about the root of the
             number of ranks, which keeps fp16 gradients in range.
         gradient_postdivide_factor: Divides them afterwards. The product of the two is the number of ranks.

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, Request, RollCall
+from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, Request, RequestKind
 from stoke_lightning.distributed.watch import Watch
 from stoke_lightning.precision.base import ranks_of
 from stoke_lightning.strategies.base import StokeStrategy
@@ -31,7 +31,7 @@ T = TypeVar("T")
 class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc]
     allow_skipped_batches = False
     # These three exist during a run on several ranks.
-    _roll: RollCall | None = None
+    _agreement: Agreement | None = None
     _lockstep: Lockstep | None = None
     _watch: Watch | None = None
     # After an exception, whether every rank had one. None until that is asked.
@@ -50,60 +50,60 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
     def start_run(self, trainer: Trainer) -> None:
         super().start_run(trainer)
         self._failed_together = None
-        if (roll := self.roll_call()) is None:
+        if (agreement := self.agreement()) is None:
             return
         until = self.until_teardown
-        until.callback(roll.helpers.clear)
-        run = roll.meet("the start of a run", secrets.randbits(62))[0]
+        until.callback(agreement.handlers.clear)
+        run = agreement.agree_on("the start of a run", secrets.randbits(62))[0]
         watch = start_watch(trainer, run, self.on_one_machine, self._all_failed, until)
-        stops = Stops(trainer, roll, until)
-        lockstep = Lockstep(trainer, roll, stops, self._empty_batches, self.allow_skipped_batches, until)
-        until.enter_context(overriding(self, _roll=roll, _watch=watch, _lockstep=lockstep))
-        Logs(trainer, roll, ranks_of(self), until)
-        guard_metrics(roll, self.meet, until)
-        allow_uneven_evaluation(trainer, roll, stops, until)
-        roll.helpers[Favour.EVALUATION_STEP] = self._lend_weights
+        stops = Stops(trainer, agreement, until)
+        lockstep = Lockstep(trainer, agreement, stops, self._empty_batches, self.allow_skipped_batches, until)
+        until.enter_context(overriding(self, _agreement=agreement, _watch=watch, _lockstep=lockstep))
+        Logs(trainer, agreement, ranks_of(self), until)
+        guard_metrics(agreement, self.agree_on, until)
+        allow_uneven_evaluation(trainer, agreement, stops, until)
+        agreement.handlers[RequestKind.EVALUATION_STEP] = self._serve_all_gathers
         save_on_exception_only(self._all_failed, trainer, until)
 
     # Collectives
 
-    def meet(self, call: str, *values: int, detail: str = "") -> list[int] | None:
-        if self._lockstep is not None and self._lockstep.in_step:  # the batch's own roll call has to do
+    def agree_on(self, call: str, *values: int, detail: str = "") -> list[int] | None:
+        if self._lockstep is not None and self._lockstep.in_step:  # the batch's own rank agreement has to do
             return None
-        roll, trainer = self._roll or self.roll_call(), self._trainer
-        if roll is None:
+        agreement, trainer = self._agreement or self.agreement(), self._trainer
+        if agreement is None:
             return None
         if trainer is not None and trainer.interrupted and not self._all_failed():
             raise RuntimeError(f"{call} needs all ranks, and they did not fail together. Resume from a checkpoint.")
         evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
         advice = PADDING_ADVICE if evaluating and not self.pad_evaluation else ""
-        return roll.meet(call, *values, detail=detail, advice=advice)
+        return agreement.agree_on(call, *values, detail=detail, advice=advice)
 
     def barrier(self, name: str | None = None) -> None:
-        met = self.meet("`barrier`", detail=f" ({name})" if name else "")
+        met = self.agree_on("`barrier`", detail=f" ({name})" if name else "")
         if met is None or self.root_device.type != "cpu":
             super().barrier(name)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        # Lightning's timers broadcast a bool for each batch, which the roll call can carry.
+        # Lightning's timers broadcast a bool for each batch, which the rank agreement can carry.
         is_flag = self.global_rank == src and isinstance(obj, bool)
-        met: Any = self.meet("`broadcast`", is_flag, is_flag and bool(obj))
+        met: Any = self.agree_on("`broadcast`", is_flag, is_flag and bool(obj))
         return met[1] == 1 if met and met[0] else super().broadcast(obj, src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        met = self.meet("a callback's decision", bool(decision), not decision)
+        met = self.agree_on("a callback's decision", bool(decision), not decision)
         if met is None:
             return super().reduce_boolean_decision(decision, all)
         return not met[1] if all else bool(met[0])
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if group is None and isinstance(tensor, Tensor):
-            self.meet(f"`reduce` of {_outline(tensor)}")
+            self.agree_on(f"`reduce` of {_outline(tensor)}")
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group in (None, dist.group.WORLD):
-            self.meet(f"`all_gather` of {_outline(tensor)}")
+            self.agree_on(f"`all_gather` of {_outline(tensor)}")
         return super().all_gather(tensor, group, sync_grads)
 
     # Steps that ranks do not take alike
@@ -124,7 +124,7 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
         self._norm_awaited = self.allow_skipped_batches and internals.layer_sync(self) is not None
 
     def keeps_batch(self, has_loss: bool) -> bool:
-        if self._roll is None:
+        if self._agreement is None:
             return has_loss
         if not self.allow_skipped_batches:
             if not has_loss:
@@ -138,22 +138,22 @@ class GuardedStrategy(StokeStrategy, ReturnsWorkerResults):  # type: ignore[misc
                 "other ranks wait for this one. With sharded weights, or with sync_batchnorm, "
                 "allow_skipped_batches=True needs the forward pass: run it, and then return None."
             )
-        return not self._roll.meet("the end of `training_step`", not has_loss)[0]
+        return not self._agreement.agree_on("the end of `training_step`", not has_loss)[0]
 
     @contextmanager
     def evaluation_step(self) -> Iterator[None]:
-        if self._roll is not None and self.engine.evaluates_together:
-            self._roll.ask(Favour.EVALUATION_STEP, LAST_TURN)
+        if self._agreement is not None and self.engine.evaluates_together:
+            self._agreement.request(RequestKind.EVALUATION_STEP, LAST_TURN)
         with super().evaluation_step():
             yield
 
-    def _lend_weights(self, request: Request) -> None:
+    def _serve_all_gathers(self, request: Request) -> None:
         if not request.mine:  # this rank is out of batches
             with self.engine.evaluation_step():
                 pass
 
     def on_train_end(self) -> None:
-        self.meet("the end of training")
+        self.agree_on("the end of training")
         super().on_train_end()
 
     # Failures

@@ -1,4 +1,4 @@
-"""`stoke_horovod`: gradients travel through Horovod. This file holds the settings.
+"""`stoke_horovod`: gradients are reduced through Horovod. This file holds the settings.
 
 The ranks also form a `torch.distributed` group, since torchmetrics, `sync_dist` and Lightning's own loops reduce
 through that.

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 class HorovodrunEnvironment(ClusterEnvironment):
     # Where the ranks of `torch.distributed` meet. Rank 0 chooses it, and tells the others through Horovod.
-    meeting_point = ("127.0.0.1", 0)
+    rendezvous = ("127.0.0.1", 0)
     # So it need listen nowhere else. Under other launchers, each machine may know rank 0 by another address.
     all_ranks_use_main_address = True
 
@@ -23,7 +23,7 @@ class HorovodrunEnvironment(ClusterEnvironment):
         from stoke_lightning.engines.horovod import session
 
         if not dist.is_initialized():
-            HorovodrunEnvironment.meeting_point = session.find_main_rank(timeout)
+            HorovodrunEnvironment.rendezvous = session.find_main_rank(timeout)
         return session.interface_of_horovodrun()
 
     @property
@@ -32,11 +32,11 @@ class HorovodrunEnvironment(ClusterEnvironment):
 
     @property
     def main_address(self) -> str:
-        return self.meeting_point[0]
+        return self.rendezvous[0]
 
     @property
     def main_port(self) -> int:
-        return self.meeting_point[1]
+        return self.rendezvous[1]
 
     def world_size(self) -> int:
         return int(os.environ["HOROVOD_SIZE"])

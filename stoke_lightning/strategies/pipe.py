@@ -33,7 +33,7 @@ class StokePipeStrategy(OneProcessStrategy):
     Args:
         sequential: The name of the `nn.Sequential` to spread over the devices. By default the module's only one.
         balance: How many of its layers each device takes. By default such that they hold about as many parameters.
-        chunks: Into how many pieces its input is cut. Devices work side by side on different ones.
+        chunks: Into how many micro-batches its input is split. Devices work side by side on different ones.
         checkpoint: Which chunks are run again in backward, to save memory: "always", "except_last" or "never".
     """
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.loopback import LOOPBACK, on_loopback
-from stoke_lightning.distributed.roll_call import RollCall
 from stoke_lightning.trainer import internals
 from stoke_lightning.utils.settings import integer, passed_on, positive
 
@@ -26,7 +26,7 @@ _RESERVED = {
 }
 # By default group, which outlives a Trainer.
 _HOST_GROUPS: WeakKeyDictionary[Any, dict[tuple[str, timedelta | None], dist.ProcessGroup]] = WeakKeyDictionary()
-_ROLL_CALLS: WeakKeyDictionary[Any, dict[timedelta | None, RollCall]] = WeakKeyDictionary()
+_AGREEMENTS: WeakKeyDictionary[Any, dict[timedelta | None, Agreement]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -74,7 +74,7 @@ class ProcessGroupSettings:
             dist.init_process_group(
                 backend,
                 **arguments,  # type: ignore[arg-type]
-                **self._meeting_point(cluster, one_machine),
+                **self._rendezvous(cluster, one_machine),
                 **{"device_id": None if device.type == "cpu" else device, **self.extra},
             )
         atexit.register(_leave)
@@ -87,12 +87,12 @@ class ProcessGroupSettings:
                 groups[purpose, self.timeout] = dist.new_group(backend="gloo", timeout=self.timeout)
         return groups[purpose, self.timeout]
 
-    def roll_call(self, one_machine: bool) -> RollCall:
+    def agreement(self, one_machine: bool) -> Agreement:
         """The one of this process, so that whoever enters it compares and helps with everything."""
-        group, rolls = self.host_group("guards", one_machine), _ROLL_CALLS.setdefault(dist.group.WORLD, {})
-        if self.timeout not in rolls:
-            rolls[self.timeout] = RollCall(group, (self.timeout or dist.default_pg_timeout).total_seconds())
-        return rolls[self.timeout]
+        group, agreements = self.host_group("guards", one_machine), _AGREEMENTS.setdefault(dist.group.WORLD, {})
+        if self.timeout not in agreements:
+            agreements[self.timeout] = Agreement(group, (self.timeout or dist.default_pg_timeout).total_seconds())
+        return agreements[self.timeout]
 
     def _adopt(self, cluster: ClusterEnvironment) -> None:
         """Go on with the group that an earlier Trainer or the user started."""
@@ -105,7 +105,7 @@ class ProcessGroupSettings:
         if self.timeout is not None:
             dist.distributed_c10d._set_pg_timeout(self.timeout)
 
-    def _meeting_point(self, cluster: ClusterEnvironment, one_machine: bool) -> dict[str, Any]:
+    def _rendezvous(self, cluster: ClusterEnvironment, one_machine: bool) -> dict[str, Any]:
         if self.init_method not in (None, "env://"):
             return {"init_method": self.init_method}
         port = self.port or cluster.main_port
@@ -128,7 +128,7 @@ class ProcessGroupSettings:
 def _leave() -> None:
     """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending."""
     internals.destroy_process_group()
-    _ROLL_CALLS.clear()
+    _AGREEMENTS.clear()
     _HOST_GROUPS.clear()  # which joins their threads
     time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine still holds
 

@@ -36,7 +36,7 @@ class UnitStrategy(DistributedStrategy):
     """
 
     # DeepSpeed's lower stages leave the weights whole.
-    cuts_weights = True
+    shards_weights = True
 
     @checked
     def __init__(
@@ -69,7 +69,7 @@ class UnitStrategy(DistributedStrategy):
         )
 
     def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
-        return self.make_engine(ranks, module) if self.cuts_weights else super().make_evaluation_engine(ranks, module)
+        return self.make_engine(ranks, module) if self.shards_weights else super().make_evaluation_engine(ranks, module)
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None
@@ -88,12 +88,12 @@ class UnitStrategy(DistributedStrategy):
     # The whole module stays on the host, and out of memory if it is built here.
 
     def model_to_device(self) -> None:
-        if not self.cuts_weights:
+        if not self.shards_weights:
             super().model_to_device()
 
     def building(self) -> AbstractContextManager[None]:
         assert self.lightning_module is not None
-        return self.staging.building(self.lightning_module) if self.cuts_weights else nullcontext()
+        return self.staging.building(self.lightning_module) if self.shards_weights else nullcontext()
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
@@ -101,4 +101,4 @@ class UnitStrategy(DistributedStrategy):
             yield
 
     def host_tensor(self, like: Tensor) -> Tensor:
-        return self.staging.empty(like) if self.cuts_weights else super().host_tensor(like)
+        return self.staging.empty(like) if self.shards_weights else super().host_tensor(like)

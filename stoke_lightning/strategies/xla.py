@@ -115,25 +115,25 @@ class StokeXLAStrategy(OneProcessStrategy):
         if not any(param.device.type == "xla" for param in module.parameters()):
             refuse_overlapping_parameters(module, "the move to XLA")
         self.until_teardown.callback(move_module, module, torch.device("cpu"))
-        self.until_teardown.callback(runtime.cut)
+        self.until_teardown.callback(runtime.mark_step)
         move_module(module, self.root_device)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # What callbacks and loggers recorded since the last step would make this batch's graph a new one.
-        runtime.cut()
+        runtime.mark_step()
         batch = super().batch_to_device(batch, device, dataloader_idx)
         if len(self.parallel_devices) > 1:
             split_batch(batch, len(self.parallel_devices))
         return batch
 
     def post_backward(self, closure_loss: Tensor) -> None:
-        """Inside a window no step follows, and whoever read the loss before a cut would run the forward pass twice."""
+        """Inside a window no step follows, and whoever read the loss would run the forward pass twice."""
         module = self.lightning_module
         if module is not None and module.automatic_optimization and not internals.ends_window(module.trainer):
-            runtime.cut()
+            runtime.mark_step()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        runtime.cut()
+        runtime.mark_step()
         super().save_checkpoint(on_host(checkpoint), filepath, storage_options)
 
 

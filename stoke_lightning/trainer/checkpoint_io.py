@@ -44,10 +44,10 @@ class StokeCheckpointIO(CheckpointIO):
         self._exchange: Exchange | None = None
         self._background: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
-        self._lent: list[ref[Tensor]] = []
+        self._lazy: list[ref[Tensor]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_exchange": None, "_background": None, "_pending": [], "_lent": []}
+        return vars(self) | {"_exchange": None, "_background": None, "_pending": [], "_lazy": []}
 
     @contextmanager
     def saving(self, peers: Peers) -> Iterator[None]:
@@ -56,7 +56,7 @@ class StokeCheckpointIO(CheckpointIO):
             yield
             return
         self.wait()
-        self._exchange = Exchange(peers, deals_out=self.format == "folder")
+        self._exchange = Exchange(peers, splits_writes=self.format == "folder")
         try:
             with self._exchange.open():
                 yield
@@ -105,15 +105,15 @@ class StokeCheckpointIO(CheckpointIO):
         self.wait()
         if str(path).startswith(("http://", "https://")):  # Lightning keeps a copy of these in torch.hub's cache
             return TorchCheckpointIO().load_checkpoint(str(path), weights_only=weights_only is not False)
-        checkpoint, lent = open_checkpoint(path, weights_only is not False)
-        self._lent += lent
+        checkpoint, lazy = open_checkpoint(path, weights_only is not False)
+        self._lazy += lazy
         return checkpoint
 
     def finish_loading(self) -> None:
         """From now on, nothing depends on what was read."""
-        lent, self._lent = self._lent, []
-        settle(lent)
-        if lent:
+        lazy, self._lazy = self._lazy, []
+        settle(lazy)
+        if lazy:
             return_freed_memory()  # of the chunks that were read between the tensors that stay
 
     def wait(self) -> None:

@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage
 
-from stoke_lightning.distributed.roll_call import LAST_TURN, Favour, RollCall
+from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, RequestKind
 from stoke_lightning.trainer.stops import Stops
 from stoke_lightning.utils.overrides import overriding, wrap
 
-# A roll call for each batch would make every rank wait for the slowest.
+# A rank agreement for each batch would make every rank wait for the slowest.
 _BATCHES_BETWEEN_CHECKS = 8
 PADDING_ADVICE = (
     " Evaluation counts each sample once, so ranks may differ in their numbers of batches and rows. To repeat samples "
@@ -20,14 +20,14 @@ PADDING_ADVICE = (
 )
 
 
-def allow_uneven_evaluation(trainer: Trainer, roll: RollCall, stops: Stops, until: ExitStack) -> None:
+def allow_uneven_evaluation(trainer: Trainer, agreement: Agreement, stops: Stops, until: ExitStack) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-        _UnevenLoop(trainer, loop, roll, stops, until)
+        _UnevenLoop(trainer, loop, agreement, stops, until)
 
 
 class _UnevenLoop:
-    def __init__(self, trainer: Trainer, loop: Any, roll: RollCall, stops: Stops, until: ExitStack) -> None:
-        self._trainer, self._loop, self._roll, self._stops = trainer, loop, roll, stops
+    def __init__(self, trainer: Trainer, loop: Any, agreement: Agreement, stops: Stops, until: ExitStack) -> None:
+        self._trainer, self._loop, self._agreement, self._stops = trainer, loop, agreement, stops
         self._predicts = loop is trainer.predict_loop
         self._closed = 0
         step = {"_predict_step" if self._predicts else "_evaluation_step": self._step}
@@ -37,7 +37,7 @@ class _UnevenLoop:
             until.enter_context(overriding(loop, _store_dataloader_outputs=lambda: None))
 
     def _run(self, original: Callable[[], Any]) -> Any:
-        self._roll.meet("the start of an evaluation")
+        self._agreement.agree_on("the start of an evaluation")
         self._closed = 0
         return original()
 
@@ -53,14 +53,14 @@ class _UnevenLoop:
         ):
             original()
         if (lengths := getattr(loop, name)) is not before:
-            self._roll.meet("the making of the evaluation loaders")
-            longest = map(max, zip(*self._roll.gather(lengths), strict=True))
+            self._agreement.agree_on("the making of the evaluation loaders")
+            longest = map(max, zip(*self._agreement.gather(lengths), strict=True))
             setattr(loop, name, [_parse_num_batches(stage, length, limit) for length in longest])
 
     def _step(self, original: Callable[..., None], batch: Any, index: int, loader: int, iterator: Any) -> None:
         self._close_up_to(loader)
         if index and index % _BATCHES_BETWEEN_CHECKS == 0:
-            self._roll.ask(Favour.SIGNALS, LAST_TURN)
+            self._agreement.request(RequestKind.SIGNALS, LAST_TURN)
         original(batch, index, loader, iterator)
 
     def _end(self, original: Callable[[], Any]) -> Any:

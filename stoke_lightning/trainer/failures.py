@@ -35,13 +35,13 @@ def start_watch(
 
 
 def hook_of(error: BaseException) -> str:
-    """The innermost of Lightning's hooks that the error came through, or the roll call that it came from."""
+    """The innermost of Lightning's hooks that the error came through, or the rank agreement that it came from."""
     found = "a collective"
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module = frame.f_globals.get("__name__")
         if module == "lightning.pytorch.trainer.call" and "hook_name" in frame.f_locals:
             found = f"`{frame.f_locals['hook_name']}`"
-        elif module == "stoke_lightning.distributed.roll_call" and "call" in frame.f_locals:
+        elif module == "stoke_lightning.distributed.agreement" and "call" in frame.f_locals:
             found = frame.f_locals["call"]
     return found
 

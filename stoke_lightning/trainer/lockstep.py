@@ -1,4 +1,4 @@
-"""Keeping the training loops of all ranks at the same batch, with one roll call for each."""
+"""Keeping the training loops of all ranks at the same batch, with one rank agreement for each."""
 
 import math
 import time
@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.trainer.empty_batches import EmptyBatches
 from stoke_lightning.trainer.stops import Stops
 from stoke_lightning.utils.overrides import overriding, wrap
@@ -28,11 +28,17 @@ def skipped_batch_error(what: str) -> RuntimeError:
 
 class Lockstep:
     def __init__(
-        self, trainer: Trainer, roll: RollCall, stops: Stops, empty: EmptyBatches, allow_skips: bool, until: ExitStack
+        self,
+        trainer: Trainer,
+        agreement: Agreement,
+        stops: Stops,
+        empty: EmptyBatches,
+        allow_skips: bool,
+        until: ExitStack,
     ) -> None:
         self._empty = empty
         self._trainer: Any = trainer
-        self._roll, self._stops, self._allow_skips = roll, stops, allow_skips
+        self._agreement, self._stops, self._allow_skips = agreement, stops, allow_skips
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._progress = self._epoch.batch_progress
         # Whether forward, backward or the optimizer's step is running.
@@ -70,19 +76,19 @@ class Lockstep:
     def _agree_on_length(self, original: Callable[[], None]) -> None:
         """Before Lightning derives the epoch's length, and with it schedules and the time of validation."""
         loader: Any = self._fit._combined_loader
-        self._roll.meet("the making of the training loaders")
-        limits = self._roll.gather(loader.limits)
+        self._agreement.agree_on("the making of the training loaders")
+        limits = self._agreement.gather(loader.limits)
         if any(its != limits[0] for its in limits):
             self._warn_uneven()
             loader.limits = [min(column) for column in zip(*limits, strict=True)]
         original()
 
     def _warn_uneven(self) -> None:
-        if self._roll.rank == 0 and not self._warned:
+        if self._agreement.rank == 0 and not self._warned:
             warnings.warn("Ranks have different numbers of batches. An epoch ends with the shortest.", stacklevel=2)
         self._warned = True
 
-    # The roll call of a batch comes just before its step, or where a rank learns that it has none.
+    # The rank agreement of a batch comes just before its step, or where a rank learns that it has none.
 
     def _batch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         self._counters = {name: copy(getattr(self._progress, name)) for name in ("total", "current", "is_last_batch")}

@@ -17,8 +17,8 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from torch import Tensor
 from torchmetrics import Metric
 
+from stoke_lightning.distributed.agreement import Agreement, Request, RequestKind
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.distributed.roll_call import Favour, Request, RollCall
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.utils.overrides import wrap
 
@@ -36,8 +36,8 @@ class _Offer(NamedTuple):
 
 
 class Logs:
-    def __init__(self, trainer: Trainer, roll: RollCall, ranks: Ranks, until: ExitStack) -> None:
-        self._trainer, self._roll, self._ranks = trainer, roll, ranks
+    def __init__(self, trainer: Trainer, agreement: Agreement, ranks: Ranks, until: ExitStack) -> None:
+        self._trainer, self._agreement, self._ranks = trainer, agreement, ranks
         training = trainer.fit_loop.epoch_loop
         loops: list[Any] = [training, training.val_loop, trainer.validate_loop, trainer.test_loop]
         self._results = [loop._results for loop in loops]
@@ -52,7 +52,9 @@ class Logs:
         # Whether ranks have logged differently in this batch, so that another one may yet add to a value.
         self._uneven = False
 
-        roll.helpers.update({Favour.STEP_LOGS: self._exchange_steps, Favour.EPOCH_LOGS: self._exchange_epochs})
+        agreement.handlers.update(
+            {RequestKind.STEP_LOGS: self._exchange_steps, RequestKind.EPOCH_LOGS: self._exchange_epochs}
+        )
         for number, loop in enumerate(loops):
             wrap(until, loop._results, update_metrics=partial(self._log, number), metrics=self._read)
             wrap(until, loop.batch_progress, increment_processed=self._after_step)
@@ -87,7 +89,7 @@ class Logs:
 
     def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
         if not on_step and not self._trainer.interrupted and (keys := self._due_epochs()):
-            self._roll.ask(Favour.EPOCH_LOGS, variant=keys)
+            self._agreement.request(RequestKind.EPOCH_LOGS, variant=keys)
         return original(on_step)
 
     def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
@@ -102,16 +104,16 @@ class Logs:
 
     def _ask_for_steps(self) -> None:
         kinds = [(key, self._steps[key][1].dtype) for key in sorted(self._new_steps)]
-        self._uneven |= not self._roll.ask(Favour.STEP_LOGS, self._batch, kinds)
+        self._uneven |= not self._agreement.request(RequestKind.STEP_LOGS, self._batch, kinds)
 
     def _end_batch(self, original: Callable[[], None]) -> None:
         if self._uneven:
             self._uneven = False
-            self._roll.ask(Favour.LATE_LOGS, self._batch)
+            self._agreement.request(RequestKind.LATE_LOGS, self._batch)
         original()
 
     def _settle_epoch(self) -> None:
-        if self._roll.meet("the end of an epoch's logs", bool(self._due_epochs()))[0]:
+        if self._agreement.agree_on("the end of an epoch's logs", bool(self._due_epochs()))[0]:
             self._exchange_epochs(Request(0, mine=True, unanimous=False))
 
     # A rank that has logged less than the others must not decide on the values that it has so far.
@@ -122,7 +124,7 @@ class Logs:
 
     def _before_step_monitor(self, callback: ModelCheckpoint, original: Callable[..., None], *args: Any) -> None:
         if self._trainer.global_step % callback._every_n_train_steps == 0:
-            self._roll.meet("ModelCheckpoint's look at a step")
+            self._agreement.agree_on("ModelCheckpoint's look at a step")
         original(*args)
 
     def _close(self, original: Callable[[], None]) -> None:
@@ -173,7 +175,7 @@ class Logs:
             result._computed = result.value.compute()
 
     def _union(self, keys: list[Key]) -> list[Key]:
-        return sorted(set().union(*self._roll.gather(keys)))
+        return sorted(set().union(*self._agreement.gather(keys)))
 
     def _offer(self, key: Key, value: Tensor | None, rows: float) -> _Offer:
         meta = self._results[key[0]][key[1]].meta
@@ -182,7 +184,7 @@ class Logs:
 
     def _gather(self, own: dict[Key, _Offer]) -> Iterable[tuple[Key, list[_Offer]]]:
         offers: dict[Key, list[_Offer]] = {}
-        for of_a_rank in self._roll.gather(own):
+        for of_a_rank in self._agreement.gather(own):
             for key, offer in of_a_rank.items():
                 offers.setdefault(key, []).append(offer)
         return sorted(offers.items(), key=lambda item: item[0])

@@ -10,22 +10,26 @@ import torch.distributed as dist
 import torchmetrics.metric
 from torch import Tensor
 
-from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.trainer.evaluation import PADDING_ADVICE
 from stoke_lightning.utils.overrides import wrap
 
 
-def guard_metrics(roll: RollCall, meet: Callable[[str], object], until: ExitStack) -> None:
-    """`meet` returns None where it holds no roll call."""
-    wrap(until, torchmetrics.metric, gather_all_tensors=partial(_gather, roll, meet))
+def guard_metrics(agreement: Agreement, agree_on: Callable[[str], object], until: ExitStack) -> None:
+    """`agree_on` returns None where it holds no rank agreement."""
+    wrap(until, torchmetrics.metric, gather_all_tensors=partial(_gather, agreement, agree_on))
 
 
 def _gather(
-    roll: RollCall, meet: Callable[[str], object], original: Callable[..., Any], state: Tensor, group: Any = None
+    agreement: Agreement,
+    agree_on: Callable[[str], object],
+    original: Callable[..., Any],
+    state: Tensor,
+    group: Any = None,
 ) -> list[Tensor]:
     """A state that was never updated has another type and shape than the others, on which gloo aborts."""
-    if group in (None, dist.group.WORLD) and meet("torchmetrics' `compute`") is not None:
-        outlines = roll.gather((state.shape, state.dtype))
+    if group in (None, dist.group.WORLD) and agree_on("torchmetrics' `compute`") is not None:
+        outlines = agreement.gather((state.shape, state.dtype))
         filled = [(shape, dtype) for shape, dtype in outlines if shape.numel()] or outlines
         if len({len(shape) for shape, _ in filled}) > 1:
             shapes = sorted({tuple(shape) for shape, _ in filled})

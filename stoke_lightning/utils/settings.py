@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., None])
 
 # Settings of the original Stoke and of its engines that have no meaning here, and what replaces them.
 _RETIRED = {
-    "force_broadcast_object": "optimizer state always travels tensor by tensor, so leave it out",
+    "force_broadcast_object": "optimizer state is always sent tensor by tensor, so leave it out",
     "auto_mpi_discovery": "with mpi4py installed Lightning detects mpirun; to insist, pass plugins=[MPIEnvironment()]",
     "convert_to_sync_batch_norm": "use Trainer(sync_batchnorm=True)",
     "sync_batchnorm": "use Trainer(sync_batchnorm=True)",
@@ -33,7 +33,7 @@ _RETIRED = {
     "force_input_to_fp32": "inputs are cast to the type of the weights, so leave it out",
     "no_broadcast_optim_state": "checkpoints always hold the whole optimizer state, so leave it out",
     "allgather_bucket_size": "DeepSpeed gathers each flat buffer in one collective, so leave it out",
-    "process_group_reduce_scatter": "gradients travel in the Trainer's group, so leave it out",
+    "process_group_reduce_scatter": "gradients are reduced in the Trainer's group, so leave it out",
     "compute_device": "use the Trainer's accelerator and devices",
     "devices": "use Trainer(devices=...)",
     "state_dict_device": "use stoke_lightning.full_weights(module, device=...)",

@@ -11,7 +11,7 @@ from stoke_lightning.callbacks.compression.weight_compression import uncompresse
 from stoke_lightning.callbacks.training.weight_ema import WeightEMA
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine, engine_running
-from stoke_lightning.engines.full_weights import stand_ins, whole_weights
+from stoke_lightning.engines.full_weights import substituting, whole_weights
 from stoke_lightning.modules.names import uncompiled
 from stoke_lightning.optim import norms
 from stoke_lightning.strategies.base import StokeStrategy
@@ -43,7 +43,7 @@ def full_weights(module: nn.Module, *, ema: bool = False, device: torch.device |
             values = {
                 param: value.to(device or param.device, param.dtype, copy=True) for param, value in averages.items()
             }
-            stack.enter_context(stand_ins(root, values))
+            stack.enter_context(substituting(root, values))
         yield
 
 
@@ -58,7 +58,7 @@ def weight_norm(module: nn.Module, norm_type: float = 2.0) -> Tensor:
     module, engine = _find("weight_norm", module)
     with uncompressed(_callbacks(module if engine is None else engine.module)):
         params = [param for param in module.parameters() if param.is_floating_point() or param.is_complex()]
-        if engine is None or engine.aside:
+        if engine is None or engine.has_full_weights:
             engine = Engine(Ranks(params[0].device if params else torch.device("cpu")))
             engine.describe(module)
         each = norms.weight_norms(engine.view, [engine.view[param] for param in params], order)
@@ -75,10 +75,10 @@ def _find(call: str, module: nn.Module) -> tuple[nn.Module, Engine | None]:
         raise TypeError(f"`{call}` takes a module, and was given a {type(module).__name__}.")
     module = uncompiled(module)
     engine = engine_running(module)
-    if engine is not None and engine.view.sharded and not engine.aside:
+    if engine is not None and engine.view.sharded and not engine.has_full_weights:
         trainer = _trainer_of(engine.module)
         if trainer is not None and isinstance(trainer.strategy, StokeStrategy):
-            trainer.strategy.meet(f"`{call}`")
+            trainer.strategy.agree_on(f"`{call}`")
     return module, engine
 
 

@@ -89,7 +89,7 @@ def test_the_default_folder_is_the_same_for_each_start(tmp_path):
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(tmp_path):
     fit(Checkpoint(tmp_path, every_n_steps=2), max_steps=4)
     (tmp_path / "checkpoint_4.ckpt").write_bytes((tmp_path / "checkpoint_4.ckpt").read_bytes()[:999])
-    with pytest.warns(UserWarning, match="checkpoint_4.ckpt is not a whole checkpoint: it is cut off"):
+    with pytest.warns(UserWarning, match="checkpoint_4.ckpt is not a whole checkpoint: it is truncated"):
         trainer = fit(Checkpoint(tmp_path, every_n_steps=2), model=(model := Model(RECIPE, seed=5)))
     assert trainer.ckpt_path == str(tmp_path / "checkpoint_2.ckpt")
     assert_matches(train(RECIPE), [snapshot(model.net)])

@@ -26,7 +26,7 @@ from tests.support.logs import logged, printed
 from tests.support.operations import CountsOperations
 from tests.support.oracle import Recipe, global_batches, snapshot
 from tests.support.ranks import rank, world_size
-from tests.support.training import CUT_WEIGHTS, SHARDED, Model, assert_identical, make_trainer
+from tests.support.training import SHARDED, SHARDED_WEIGHTS, Model, assert_identical, make_trainer
 
 # Two FLOPs for each weight of a product: forward, its gradient, and the input's, which the first layer leaves out.
 NET_FLOPS = 2 * (2 * 7 * 13 + 3 * (13 * 17 + 17 * 13 + 13 * 11))
@@ -77,7 +77,7 @@ def events(path):
 
 
 def profile(strategy, folder):
-    settings = {"units": ["Sequential"], "activation_checkpointing": True} if strategy in CUT_WEIGHTS else None
+    settings = {"units": ["Sequential"], "activation_checkpointing": True} if strategy in SHARDED_WEIGHTS else None
     model, results = Timed(RECIPE), []
     rate, flops = on_the_clock_of(model, RateProfiler(0.25), FlopUtilization("2e4"))
     ops, runs = OpProfiler(2, 3, top=500), ArtifactDirCallback(folder)

@@ -248,12 +248,12 @@ def cut_off(path):
 @pytest.mark.parametrize(
     ("name", "spoil", "cause"),
     [
-        ("version2.ckpt", cut_off, r"cut off after \d+ bytes"),
+        ("version2.ckpt", cut_off, r"truncated after \d+ bytes"),
         ("version2.ckpt", lambda path: path.write_bytes(b""), "it is empty"),
         ("version2.ckpt", lambda path: path.write_text("epoch: 3"), "`torch.save` did not write it"),
         ("version2.ckpt", lambda path: path.write_bytes(pickle.dumps([1], 2)), "`torch.save` did not write it"),
         ("version2.ckpt", lambda path: torch.save(Model().state_dict(), path), "no 'state_dict' entry"),
-        ("version2-folder.ckpt", lambda path: cut_off(next(path.glob("*/__1_0.distcp"))), "__1_0.distcp is cut off"),
+        ("version2-folder.ckpt", lambda path: cut_off(next(path.glob("*/__1_0.distcp"))), "__1_0.distcp is truncated"),
         ("version2-folder.ckpt", lambda path: next(path.glob("*/__1_0.distcp")).unlink(), "__1_0.distcp is missing"),
         ("version2-folder.ckpt", lambda path: cut_off(path / ".metadata"), ".metadata is damaged"),
         ("version2-folder.ckpt", lambda path: (path / ".metadata").unlink(), "without a .metadata"),

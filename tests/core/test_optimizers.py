@@ -6,7 +6,7 @@ import torch
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.training import (
     OSS,
-    PIECES,
+    SHARDED_TENSORS,
     STRATEGIES,
     Model,
     assert_identical,
@@ -131,7 +131,7 @@ def refuse_complex(strategy):
         fit(strategy, model=Complex)
 
 
-@pytest.mark.parametrize("strategy", [*PIECES, "stoke_deepspeed"])
+@pytest.mark.parametrize("strategy", [*SHARDED_TENSORS, "stoke_deepspeed"])
 def test_complex_parameters_are_refused_where_the_engine_has_no_such_type(run, strategy):
     run(refuse_complex, strategy)
 
@@ -150,7 +150,8 @@ def refuse_shared_memory(strategy, precision):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "precision"), [*((s, None) for s in ("stoke_oss_sddp", *PIECES)), ("stoke_single", "stoke_apex_o2")]
+    ("strategy", "precision"),
+    [*((s, None) for s in ("stoke_oss_sddp", *SHARDED_TENSORS)), ("stoke_single", "stoke_apex_o2")],
 )
 def test_parameters_tied_only_by_memory_are_refused_where_they_would_come_apart(run, strategy, precision):
     assert_identical(snapshot(SharesMemory().net), *run(refuse_shared_memory, strategy, precision))

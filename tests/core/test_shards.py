@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, Model, held_of, make_trainer
+from tests.support.training import DISTRIBUTED, SHARDED, SHARDED_WEIGHTS, Model, held_of, make_trainer
 
 
 class Deep(Model):
@@ -40,6 +40,6 @@ def shares_held(strategy, precision):
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_a_rank_holds_its_share_of_masters_state_gradients_and_weights(ranks, strategy, size, precision):
     state = 1 / size if strategy in SHARDED else 1
-    expected = (state, state, 1 if strategy == "stoke_oss" else state, 1 / size if strategy in CUT_WEIGHTS else 1)
+    expected = (state, state, 1 if strategy == "stoke_oss" else state, 1 / size if strategy in SHARDED_WEIGHTS else 1)
     for shares in ranks(size)(shares_held, strategy, precision):
         assert shares == pytest.approx(expected, abs=0.02)

@@ -14,7 +14,7 @@ from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
     DISTRIBUTED,
-    PIECES,
+    SHARDED_TENSORS,
     STRATEGIES,
     Model,
     assert_identical,
@@ -249,7 +249,7 @@ class UsesMuon(Model):
         return torch.optim.Muon([param for param in self.parameters() if param.dim() == 2], lr=0.02)
 
 
-@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in PIECES])
+@pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in SHARDED_TENSORS])
 def test_muon_gets_whole_tensors(run, strategy):
     """It orthogonalises in bf16, so it is held to that precision."""
     optimizer = (module := UsesMuon()).configure_optimizers()

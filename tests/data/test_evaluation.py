@@ -9,7 +9,7 @@ from torchmetrics import CatMetric, MeanMetric
 from torchmetrics.classification import MulticlassAUROC
 
 from tests.support.ranks import rank, world_size
-from tests.support.training import CUT_WEIGHTS, STRATEGIES, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, STRATEGIES, make_trainer
 
 
 class Counts(L.LightningModule):
@@ -90,7 +90,7 @@ def test_each_sample_counts_once_also_where_a_rank_gets_none(run, strategy):
     check(run(evaluate, strategy, (1, 5, 1)), (1, 5, 1))
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_a_rank_without_batches_lends_its_pieces_of_the_weights(run, strategy):
     check(run(evaluate, strategy, (5, 1), {"gather_weights": False}), (5, 1))
 
@@ -147,7 +147,7 @@ class Gathers(Counts):
 
 
 def gather_in_the_step(strategy, rows):
-    with pytest.raises(RuntimeError, match=r"(?s)come apart.*`all_gather`.*pad_evaluation=True"):
+    with pytest.raises(RuntimeError, match=r"(?s)Collective mismatch.*`all_gather`.*pad_evaluation=True"):
         make_trainer(strategy, use_distributed_sampler=True).validate(Gathers([5], rows))
     module = Gathers([5], rows)
     make_trainer(strategy, settings={"pad_evaluation": True}, use_distributed_sampler=True).validate(module)

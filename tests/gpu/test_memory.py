@@ -9,7 +9,7 @@ import torch
 from stoke_lightning.callbacks import WeightEMA
 from tests.support.blocks import Block, Blocks, BlocksModel, rows_of
 from tests.support.gpu import GPUs
-from tests.support.training import CUT_WEIGHTS, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, make_trainer
 
 pytestmark = pytest.mark.gpu
 WIDTH, DEPTH = 127, 10
@@ -92,7 +92,7 @@ def test_fsdp_holds_its_shards_and_two_units(gpus, precision):
         assert max(added["validation"], added["end"]) < 1 + SMALL
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS[1:])
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS[1:])
 def test_validation_and_the_end_of_the_run_take_one_unit(gpus, strategy):
     for added in gpus(2)(peaks, strategy, None):
         assert max(added["validation"], added["end"]) < 1 + SMALL

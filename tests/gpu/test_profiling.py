@@ -15,7 +15,7 @@ from stoke_lightning.callbacks.training.flags import ScopedTrainFlags
 from tests.callbacks.test_profilers import NET_FLOPS, Attends, Layers
 from tests.support.gpu import ForbidsWaits, GPUs
 from tests.support.oracle import GLOBAL_BATCH, Recipe, snapshot, train
-from tests.support.training import CUT_WEIGHTS, SHARDED, Model, assert_matches, make_trainer
+from tests.support.training import SHARDED, SHARDED_WEIGHTS, Model, assert_matches, make_trainer
 
 pytestmark = pytest.mark.gpu
 RECIPE = Recipe("AdamW", clip=0.5)
@@ -29,7 +29,7 @@ def fit(model, *callbacks, strategy="stoke_single", precision=None, recipe=None,
 def profile(strategy, forbid_waits):
     rate = RateProfiler(every_n_steps=7, batch_size_fn=lambda batch: (batch[2] >= 0).sum())
     model, flops = Model(RECIPE), FlopUtilization(1e12, every_n_steps=7)
-    recomputes = strategy in CUT_WEIGHTS and not forbid_waits
+    recomputes = strategy in SHARDED_WEIGHTS and not forbid_waits
     settings = {"units": ["Sequential"], "activation_checkpointing": True} if recomputes else None
     guards = [ForbidsWaits()] if forbid_waits else []
     fit(model, rate, flops, *guards, strategy=strategy, precision="stoke_bf16", recipe=RECIPE, settings=settings)

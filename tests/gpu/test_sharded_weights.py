@@ -7,13 +7,13 @@ from tests.strategies import test_evaluation_weights as evaluation
 from tests.strategies import test_units as units
 from tests.support.blocks import Blocks, train_plainly
 from tests.support.gpu import COUNT, TYPE
-from tests.support.training import CUT_WEIGHTS, assert_matches
+from tests.support.training import SHARDED_WEIGHTS, assert_matches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a device for each rank")]
 
 
 @pytest.mark.parametrize("loss", units.WAYS_TO_USE_BLOCKS)
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_ways_to_use_blocks(gpus, strategy, loss):
     assert_matches(units.plain_loop(loss), gpus(2)(units.fit_stack, strategy, loss))
 
@@ -22,7 +22,7 @@ def test_ways_to_use_blocks(gpus, strategy, loss):
     ("strategy", "habit"),
     [
         *(("stoke_fsdp", habit) for habit in autocast.HABITS),
-        *((strategy, autocast.a_late_penalty) for strategy in CUT_WEIGHTS[1:]),
+        *((strategy, autocast.a_late_penalty) for strategy in SHARDED_WEIGHTS[1:]),
     ],
 )
 def test_the_weights_are_those_of_plain_autocast(gpus, strategy, habit):

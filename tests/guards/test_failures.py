@@ -10,7 +10,7 @@ import torch
 
 from stoke_lightning.distributed.watch import Watch
 from tests.support import scripts
-from tests.support.training import CUT_WEIGHTS, DISTRIBUTED
+from tests.support.training import DISTRIBUTED, SHARDED_WEIGHTS
 
 SCRIPT = scripts.ROOT / "tests/support/faults.py"
 LIMIT = 30
@@ -24,7 +24,7 @@ SETTING = "allow_skipped_batches=True"
         ("SIGKILL", DISTRIBUTED, "Rank 1: no answer, so it was killed", ""),
         ("SIGKILL 0", ["stoke_ddp", "stoke_fsdp", "stoke_horovod"], "", "is gone. That is rank 0"),
         ("none", DISTRIBUTED, SETTING, f"returned None on rank 1.*{SETTING}"),
-        ("no forward", ["stoke_ddp", *CUT_WEIGHTS], "needs the forward pass", "needs the forward pass"),
+        ("no forward", ["stoke_ddp", *SHARDED_WEIGHTS], "needs the forward pass", "needs the forward pass"),
         (
             "stuck",
             DISTRIBUTED,

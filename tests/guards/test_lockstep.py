@@ -10,8 +10,8 @@ from stoke_lightning.callbacks import WeightEMA
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
-    CUT_WEIGHTS,
     DISTRIBUTED,
+    SHARDED_WEIGHTS,
     Model,
     assert_identical,
     assert_matches,
@@ -54,7 +54,7 @@ def without(skipped, recipe):
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_a_batch_that_one_rank_skips_is_dropped_by_all(run, strategy, precision):
-    model = Skips if strategy in CUT_WEIGHTS or precision else SkipsForward
+    model = Skips if strategy in SHARDED_WEIGHTS or precision else SkipsForward
     recipe = Recipe(batches=8, accumulate=2)
     states = run(fit, strategy, precision, recipe, model, settings=SKIPPING)
     assert_matches(without(Skips.skipped, recipe), states, precision)

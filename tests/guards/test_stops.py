@@ -166,7 +166,7 @@ LONE_CALLS = {
 
 
 def call_alone(strategy, call, hook):
-    with pytest.raises(RuntimeError, match="come apart") as caught:
+    with pytest.raises(RuntimeError, match="Collective mismatch") as caught:
         fit(strategy, callbacks=[acting(hook, 2, LONE_CALLS[call], on_rank=0)])
     return str(caught.value)
 

@@ -126,9 +126,9 @@ class RunsCode:
 
 
 def edited_original(folder, **changes):
-    from stoke_lightning.checkpoint.original import standing_in_for_its_classes
+    from stoke_lightning.checkpoint.original import allowing_its_classes
 
-    with standing_in_for_its_classes():
+    with allowing_its_classes():
         saved = torch.load(FIXTURES / ORIGINAL, weights_only=True)
     torch.save(saved | {"stoke_status": {}} | changes, folder / "edited.pt")
     return folder, "edited.pt"

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn.utils import clip_grad_norm_
 
-from stoke_lightning.distributed.roll_call import RollCall
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.turns import Turns, collectives_so_far
 from stoke_lightning.sharding.ledger import Ledger
 from tests.support.training import SHARDED, make_trainer
@@ -32,18 +32,18 @@ class Clips(User):
 
 
 def calls_in_a_step(strategy, kind):
-    """Of the device's collectives, of the hosts' roll calls, and of agreements through the store."""
+    """Of the device's collectives, of the hosts' rank agreements, and of agreements through the store."""
     counts, starts = Counter(), []
 
     def counted(kind, original):
         return lambda *args: (counts.update([kind]), original(*args))[1]
 
     def note(*_):
-        starts.append(torch.tensor([collectives_so_far(), counts["roll calls"], counts["turns"]]))
+        starts.append(torch.tensor([collectives_so_far(), counts["rank agreements"], counts["turns"]]))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Turns, "_collect", counted("turns", Turns._collect))
-        patch.setattr(RollCall, "_round", counted("roll calls", RollCall._round))
+        patch.setattr(Agreement, "_round", counted("rank agreements", Agreement._round))
         make_trainer(strategy, callbacks=[LambdaCallback(on_train_batch_start=note)]).fit(kind())
     return tuple((starts[6] - starts[5]).tolist())
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 from tests.support.ranks import rank
-from tests.support.training import CUT_WEIGHTS, by_turns, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, by_turns, make_trainer
 from tests.support.users import User
 
 
@@ -52,7 +52,7 @@ def fail(strategy, kind, *args):
 @pytest.mark.parametrize(
     ("strategy", "hook", "act"),
     [
-        *((strategy, "on_train_batch_end", act) for strategy in CUT_WEIGHTS for act in (clamps, sets_a_row)),
+        *((strategy, "on_train_batch_end", act) for strategy in SHARDED_WEIGHTS for act in (clamps, sets_a_row)),
         ("stoke_fsdp", "on_before_backward", clamps),
         ("stoke_oss_sddp", "on_before_optimizer_step", clips),
         ("stoke_deepspeed_zero2", "on_after_backward", clips),
@@ -95,7 +95,7 @@ def branch(strategy, from_step):
     return trainer.global_step
 
 
-@pytest.mark.parametrize(("strategy", "from_step"), by_turns(CUT_WEIGHTS, [5, 0]))
+@pytest.mark.parametrize(("strategy", "from_step"), by_turns(SHARDED_WEIGHTS, [5, 0]))
 def test_ranks_that_train_different_units_stop_before_the_update(ranks, strategy, from_step):
     group = ranks(2)
     if from_step == 0:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
-from tests.support.training import CUT_WEIGHTS, SHARDED, by_turns, make_trainer
+from tests.support.training import SHARDED, SHARDED_WEIGHTS, by_turns, make_trainer
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
 
 USERS = []
@@ -663,6 +663,6 @@ class UsesForwardMode(User):
         return self.loss(rows) + torch.func.jvp(self.net, (PROBE,), (PROBE,))[1].square().mean() / 10
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_forward_mode(run, strategy):
     assert_as_in_one_process(run(fit_user, strategy, UsesForwardMode), in_one_process(UsesForwardMode))

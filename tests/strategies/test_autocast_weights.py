@@ -11,7 +11,7 @@ from tests.support.blocks import STEPS, Blocks, BlocksModel, train_plainly
 from tests.support.oracle import Recipe, snapshot
 from tests.support.ranks import world_size
 from tests.support.traffic import RecordsTraffic
-from tests.support.training import CUT_WEIGHTS, assert_matches, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, assert_matches, make_trainer
 
 # What a block may also do with a weight that autocast casts. Rounding it would be 1e-3 off, and more where amplified.
 
@@ -100,7 +100,7 @@ HABITS = [
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_the_weights_are_those_of_plain_autocast_to_fp32s_accuracy(run, strategy, habit):
     assert_matches(train_plainly(Blocks(habit=habit)), run(fit_blocks, strategy, habit))
 
@@ -196,7 +196,7 @@ def held_for_backward(strategy, precision):
 
 
 @pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp"])
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_no_copy_of_a_blocks_weights_waits_for_backward(run, strategy, precision):
     assert run(held_for_backward, strategy, precision) == [[0] * STEPS] * 2
 

@@ -9,7 +9,7 @@ from stoke_lightning.callbacks import WeightEMA
 from stoke_lightning.modules.staging import is_staged
 from tests.support.blocks import STEPS, Blocks, BlocksModel, rows_of
 from tests.support.ranks import rank
-from tests.support.training import CUT_WEIGHTS, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, make_trainer
 
 
 class CountsWholeBlocks(BlocksModel):
@@ -28,7 +28,7 @@ def whole_blocks(strategy, settings):
     return model.counts
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_only_the_running_block_is_whole_unless_all_are_asked_for(run, strategy):
     assert run(whole_blocks, strategy, {}) == [[1, 1, 1]] * 2
     assert run(whole_blocks, strategy, {"gather_weights": True}) == [[1, 2, 3]] * 2
@@ -97,7 +97,7 @@ def expected_samples():
     return [None, pytest.approx(Blocks(width=191)(rows_of(0, 0)).item(), rel=1e-5)]
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_one_rank_alone_calls_the_model_in_a_hook(run, strategy):
     assert run(sample_on_one_rank, strategy) == expected_samples()
 

@@ -13,8 +13,8 @@ from stoke_lightning.distributed.ranks import TorchRanks
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
-    CUT_WEIGHTS,
     DISTRIBUTED,
+    SHARDED_WEIGHTS,
     STRATEGIES,
     Model,
     assert_identical,
@@ -96,7 +96,7 @@ def parts_left_alive(strategy):
     return sizes[1] - sizes[0]
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_a_run_leaves_no_pieces_in_its_library(run, strategy):
     assert max(run(parts_left_alive, strategy)) <= 0
 

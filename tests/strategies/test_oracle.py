@@ -9,7 +9,7 @@ import torch
 
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS
 from tests.support.oracle import Recipe, train
-from tests.support.training import DISTRIBUTED, OSS, PIECES, STRATEGIES, assert_matches, fit, pairs
+from tests.support.training import DISTRIBUTED, OSS, SHARDED_TENSORS, STRATEGIES, assert_matches, fit, pairs
 
 ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
 PAIRS = [pair for pair in product(STRATEGIES, ALL_PRECISIONS) if pair not in REFUSED_PAIRS]
@@ -102,7 +102,7 @@ def test_synchronised_batchnorm(run, strategy, precision):
     ("strategy", "optimizer"),
     [
         *product(["ddp", *STRATEGIES], ["Adagrad", "RMSprop"]),
-        *((strategy, "Adafactor") for strategy in ["ddp", *STRATEGIES] if strategy not in PIECES),
+        *((strategy, "Adafactor") for strategy in ["ddp", *STRATEGIES] if strategy not in SHARDED_TENSORS),
     ],
 )
 def test_other_optimizers(run, strategy, optimizer, precision):

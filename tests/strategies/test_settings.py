@@ -15,9 +15,9 @@ from tests.support.operations import CountsOperations
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import (
-    CUT_WEIGHTS,
     DISTRIBUTED,
     OSS,
+    SHARDED_WEIGHTS,
     Model,
     assert_identical,
     assert_matches,
@@ -46,7 +46,7 @@ def compare(run, strategy, settings, precision=None):
 @pytest.mark.parametrize("strategy", [strategy for strategy in DISTRIBUTED if strategy != "stoke_horovod"])
 def test_without_no_sync_every_batch_reduces(run, strategy, precision):
     held_back, reduced = (compare(run, strategy, {"no_sync": value}, precision)[1] for value in (True, False))
-    assert strategy in CUT_WEIGHTS or held_back[1] == 0
+    assert strategy in SHARDED_WEIGHTS or held_back[1] == 0
     assert reduced[1] > held_back[1]
 
 

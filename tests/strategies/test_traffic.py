@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.support.traffic import RecordsTraffic
-from tests.support.training import CUT_WEIGHTS, DISTRIBUTED, SHARDED, make_trainer
+from tests.support.training import DISTRIBUTED, SHARDED, SHARDED_WEIGHTS, make_trainer
 
 WIDTH, BLOCKS = 48, 3
 TENSORS, NUMEL = 2 * BLOCKS, BLOCKS * WIDTH * (WIDTH + 1)
-ROLL_CALL = 136  # bytes
+AGREEMENT = 136  # bytes
 
 
 class Blocks(L.LightningModule):
@@ -69,29 +69,29 @@ def small_calls(batch):
 
 
 def is_small(kind, nbytes):
-    return kind in ("send", "allreduce") and nbytes <= ROLL_CALL
+    return kind in ("send", "allreduce") and nbytes <= AGREEMENT
 
 
 @pytest.mark.parametrize(("size", "precision"), [(2, "stoke_apex_o2"), (4, None)])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision):
-    itemsize, roll_call = 2 if precision else 4, [ROLL_CALL] * int(math.log2(size))
+    itemsize, agreement = 2 if precision else 4, [AGREEMENT] * int(math.log2(size))
     overflow = [4] if precision else []
     norm = [4 * size] if strategy in SHARDED and strategy != "stoke_oss" else []
     wanted = expected(strategy, size)
     # Those whose gradients stay sharded within a window reduce in every batch.
-    within = wanted if strategy in CUT_WEIGHTS else {"allreduce": (1, 1)} if strategy.endswith("zero2") else {}
+    within = wanted if strategy in SHARDED_WEIGHTS else {"allreduce": (1, 1)} if strategy.endswith("zero2") else {}
     for first, last in ranks(size)(record, strategy, precision, 2):
-        assert (large_calls(first, itemsize), small_calls(first)) == (within, roll_call)
-        assert (large_calls(last, itemsize), small_calls(last)) == (wanted, overflow + norm + roll_call)
+        assert (large_calls(first, itemsize), small_calls(first)) == (within, agreement)
+        assert (large_calls(last, itemsize), small_calls(last)) == (wanted, overflow + norm + agreement)
 
 
 def test_the_guards_cost_what_lightnings_own_does(ranks):
     [stock], [ours] = (ranks(2)(record, strategy, None, 1)[0] for strategy in ("ddp", "stoke_ddp"))
     assert stock == {"allreduce": [4 * NUMEL], "broadcast": [8]}
-    assert ours == {"allreduce": [4 * NUMEL], "send": [ROLL_CALL]}
+    assert ours == {"allreduce": [4 * NUMEL], "send": [AGREEMENT]}
 
 
 def test_allowing_skipped_batches_costs_a_second_roll_call(ranks):
     [batch] = ranks(2)(record, "stoke_ddp", None, 1, {"allow_skipped_batches": True})[0]
-    assert batch == {"allreduce": [4 * NUMEL], "send": [ROLL_CALL] * 2}
+    assert batch == {"allreduce": [4 * NUMEL], "send": [AGREEMENT] * 2}

@@ -17,8 +17,8 @@ from tests.strategies.test_settings import WINDOWS, SeesRounding, compare
 from tests.support.oracle import Net, Recipe, Reference, global_batches, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import (
-    CUT_WEIGHTS,
     FSDP,
+    SHARDED_WEIGHTS,
     ZERO,
     Model,
     assert_matches,
@@ -213,7 +213,7 @@ WAYS_TO_USE_BLOCKS = [
 
 @pytest.mark.parametrize("loss", WAYS_TO_USE_BLOCKS)
 @pytest.mark.parametrize("no_sync", [False, True])
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_ways_to_use_blocks(run, strategy, no_sync, loss):
     settings = {"no_sync": no_sync, **({"param_persistence_threshold": 0} if strategy in ZERO else {})}
     assert_matches(plain_loop(loss), run(fit_stack, strategy, loss, settings))
@@ -244,7 +244,7 @@ def fit_clearing(strategy, precision, clear):
 
 
 @pytest.mark.parametrize(("precision", "clear"), [(None, to_none), (None, to_zero), ("stoke_apex_o2", to_none)])
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_gradients_cleared_through_attributes(run, strategy, precision, clear):
     assert_matches(train(WINDOWS), run(fit_clearing, strategy, precision, clear), precision)
 
@@ -306,7 +306,7 @@ def validate_swapped(strategy):
     return make_trainer(strategy).validate(SwapsWeights(), verbose=False)[0]["val_loss"]
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_evaluation_sees_the_changes_that_its_hooks_make(run, strategy):
     assert run(validate_swapped, strategy) == pytest.approx([validate_swapped("stoke_single")] * 2)
 
@@ -326,7 +326,7 @@ def gathered_bytes(strategy, settings):
     return counts[2:]
 
 
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_a_block_is_whole_only_while_it_runs(run, strategy):
     assert run(gathered_bytes, strategy, {})[0] == [[], [0]]
 
@@ -367,7 +367,7 @@ def calls(strategy, precision):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("strategy", [*CUT_WEIGHTS, "stoke_deepspeed_zero1"])
+@pytest.mark.parametrize("strategy", [*SHARDED_WEIGHTS, "stoke_deepspeed_zero1"])
 def test_activation_checkpointing_runs_each_unit_twice(run, strategy, precision):
     states, counts = zip(*run(calls, strategy, precision), strict=True)
     assert counts == (24, 24)
@@ -417,8 +417,10 @@ def offloads(strategy, precision):
     seen = []
 
     def look(trainer, _):
-        holder = trainer.strategy.engine.units[0].holders[0][0]
-        seen.append(holder.params[0].offload_to_cpu if strategy == "stoke_fsdp" else holder.module.move_params_to_cpu)
+        flat_param = trainer.strategy.engine.units[0].flat_params[0][0]
+        seen.append(
+            flat_param.params[0].offload_to_cpu if strategy == "stoke_fsdp" else flat_param.module.move_params_to_cpu
+        )
 
     callbacks = [L.pytorch.callbacks.LambdaCallback(on_train_end=look)]
     return fit(strategy, precision, WINDOWS, settings={"cpu_offload": True}, callbacks=callbacks), seen[0]
@@ -499,7 +501,7 @@ def summary(strategy, example):
 
 
 @pytest.mark.parametrize("example", [False, True])
-@pytest.mark.parametrize("strategy", CUT_WEIGHTS)
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_lightnings_summary_counts_whole_weights(run, strategy, example):
     assert run(summary, strategy, example)[0] == [(756, 739)]
 

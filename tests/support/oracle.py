@@ -116,7 +116,7 @@ def clip_by_norm(grads, limit, order):
 def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, autocast=None, parts=1):
     """`skip` lists the steps, counted from 0, whose gradients are thrown away.
 
-    `parts` cuts each batch up and averages the gradients of the parts. That is the same maths, but rounds differently,
+    `parts` splits each batch and averages the gradients of the parts. That is the same maths, but rounds differently,
     which matters when the weights themselves are in half precision.
     """
     net = (net or Net(recipe.batchnorm)).to(dtype)

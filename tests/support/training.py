@@ -27,8 +27,8 @@ FSDP = ["stoke_fsdp", "stoke_fairscale_fsdp"]
 ZERO = [f"stoke_deepspeed_zero{stage}" for stage in (1, 2, 3)]
 # A rank holds a part of the optimizer state; its parts are pieces of tensors; its weights are pieces too.
 SHARDED = [*OSS, *FSDP, *ZERO]
-PIECES = [*FSDP, *ZERO]
-CUT_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
+SHARDED_TENSORS = [*FSDP, *ZERO]
+SHARDED_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
 
 
 def pairs(strategies, precisions, also):

@@ -158,19 +158,19 @@ def _pattern_of(filename: str) -> re.Pattern[str]:
     """What finds the step in a name that `filename` gave."""
     advice = f"filename={filename!r} is not valid: pass a name without folders that has {{step}} once"
     try:
-        pieces = list(string.Formatter().parse(filename))
-        decimal = [format(12, spec or "").strip().lstrip("0") == "12" for _, name, spec, _ in pieces if name == "step"]
+        parts = list(string.Formatter().parse(filename))
+        decimal = [format(12, spec or "").strip().lstrip("0") == "12" for _, name, spec, _ in parts if name == "step"]
     except ValueError as error:
         raise ValueError(f"{advice} ({error}).") from None
-    fields = [name for _, name, _, _ in pieces if name is not None]
-    literal = "".join(piece[0] for piece in pieces)
+    fields = [name for _, name, _, _ in parts if name is not None]
+    literal = "".join(part[0] for part in parts)
     if decimal != [True] or "" in fields or set(literal) & {"/", os.sep, "{", "}"}:
         raise ValueError(f"{advice}, as in 'run_{{epoch}}_{{step:08d}}'.")
-    if any(name is not None and not before.strip("0123456789") for before, name, _, _ in pieces[1:]):
+    if any(name is not None and not before.strip("0123456789") for before, name, _, _ in parts[1:]):
         raise ValueError(f"{advice}, and something other than digits between the fields.")
     values = {"step": r" *(?P<step>\d+) *", None: ""}
     number = r" *[-+]?(?:[\d.,]+(?:e[-+]?\d+)?%?|nan|inf) *"
-    body = "".join(re.escape(before) + values.get(name, number) for before, name, _, _ in pieces)
+    body = "".join(re.escape(before) + values.get(name, number) for before, name, _, _ in parts)
     return re.compile(body + r"(?:-v(?P<version>\d+))?" + re.escape(ModelCheckpoint.FILE_EXTENSION))
 
 

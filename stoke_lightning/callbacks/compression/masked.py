@@ -62,7 +62,7 @@ class Masked(StokeCallback, SavesToSection):
         """Its gradient is complete, and not masked yet. Maybe called several times for one step."""
 
     def _after_update(self, trainer: Trainer, optimizer: Optimizer, local: LocalMask) -> None:
-        """Its master has the update, which is not published yet."""
+        """Its master has the update, and the weights do not yet."""
         raise NotImplementedError
 
     # Masks
@@ -127,7 +127,7 @@ class Masked(StokeCallback, SavesToSection):
     def _edit_gradients(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         # Optimizers may be replaced in the middle of a run.
         if optimizer not in self._stepping and has_step_hooks(optimizer):
-            # There the masters have the update, and the engine has yet to publish them.
+            # There the masters have the update, and the engine has yet to copy them to the weights.
             self._until_training_ends.enter_context(optimizer.register_step_post_hook(partial(self._stepped, trainer)))
         prepare_gradients(trainer, optimizer)
         self._stepping[optimizer] = self._of(optimizer)
@@ -147,7 +147,7 @@ class Masked(StokeCallback, SavesToSection):
         if (masks := self._stepping.get(optimizer)) and not skipped:
             with self._engine.view.writing("the masking of weights"):
                 self._stepped(trainer, optimizer)
-                self._engine.publish([local.shard for local in masks])
+                self._engine.sync_weights([local.shard for local in masks])
 
     # Checkpoints
 

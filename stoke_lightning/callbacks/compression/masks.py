@@ -43,7 +43,7 @@ class LocalMask:
         self.shard = shard
         # For optimizer state that lies with one rank, and not as the master does.
         self._bits = pack(on) if shard.spans else None
-        own = on if view.whole_gradients or not shard.spans else None if shard.master is None else shard.cut(on)
+        own = on if view.whole_gradients or not shard.spans else None if shard.master is None else shard.take(on)
         self.off = None if own is None else ~own.to(shard.state_device)
 
     def clear(self, tensor: Tensor | None) -> None:

@@ -20,7 +20,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Quantiser:
-    """Cuts a flattened weight into blocks, and scales each so that its largest element is the format's."""
+    """Splits a flattened weight into blocks, and scales each so that its largest element is the format's."""
 
     format: str
     # By default a row: all elements that have the same first index.
@@ -61,11 +61,11 @@ class Compression:
     def __init__(self, engine: Engine, shards: Sequence[Shard], quantiser: Quantiser) -> None:
         self.engine, self._shards, self._quantiser = engine, shards, quantiser
         # While it is applied, each parameter's true values and its peaks.
-        self._aside: dict[Shard, tuple[Tensor, Tensor]] = {}
+        self._originals: dict[Shard, tuple[Tensor, Tensor]] = {}
 
     @property
     def applied(self) -> bool:
-        return bool(self._aside)
+        return bool(self._originals)
 
     def _place(self, shard: Shard) -> tuple[torch.Size, int]:
         return shard.shape, shard.offset if shard.is_sharded else 0
@@ -77,14 +77,14 @@ class Compression:
         # Lightning may evaluate in inference mode, whose tensors training could not update.
         with torch.inference_mode(False), torch.no_grad():
             peaks = {shard: self._quantiser.peaks(shard.held, *self._place(shard)) for shard in self._shards}
-            if cut := [peaks[shard] for shard in self._shards if shard.is_sharded]:
+            if sharded := [peaks[shard] for shard in self._shards if shard.is_sharded]:
                 ranks = self.engine.ranks
-                joined = ranks.all_reduce(torch.cat(cut).to(ranks.device), "max")
-                for own, whole in zip(cut, joined.split([len(own) for own in cut]), strict=True):
+                joined = ranks.all_reduce(torch.cat(sharded).to(ranks.device), "max")
+                for own, whole in zip(sharded, joined.split([len(own) for own in sharded]), strict=True):
                     own.copy_(whole)
             with self.engine.view.writing("the compression of weights"):
                 for shard in self._shards:
-                    self._aside[shard] = true, _ = shard.held.clone(), peaks[shard]
+                    self._originals[shard] = true, _ = shard.held.clone(), peaks[shard]
                     shard.held.copy_(self._quantiser.rounded(true, peaks[shard], *self._place(shard)))
                     shard.compressed = True
 
@@ -98,8 +98,8 @@ class Compression:
     @torch.no_grad()
     def undo_alone(self) -> None:
         """Needs no collective, so it also serves after an exception. What the user wrote meanwhile stays."""
-        while self._aside:
-            shard, (true, peaks) = self._aside.popitem()
+        while self._originals:
+            shard, (true, peaks) = self._originals.popitem()
             low, weight = self._quantiser.rounded(true, peaks, *self._place(shard)), shard.held
             weight.copy_(torch.where((weight == low) | low.isnan(), true, weight))
             shard.compressed = False

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning.callbacks.common import ranks_meeting, weight_matrices
+from stoke_lightning.callbacks.common import agreed_ranks, weight_matrices
 from stoke_lightning.callbacks.compression.masked import Masked
 from stoke_lightning.callbacks.compression.masks import LocalMask, largest, random_scores
 from stoke_lightning.callbacks.compression.schedules import ALGORITHMS, Schedule
@@ -208,7 +208,7 @@ class LogSparsity(Periodic):
     ) -> None:
         if not self._ends_due_window(trainer):
             return
-        view, ranks = self._engine.view, ranks_meeting(trainer, "LogSparsity")
+        view, ranks = self._engine.view, agreed_ranks(trainer, "LogSparsity")
         view.read_weights(self._watched)
         zeros = torch.zeros(len(self._watched), dtype=torch.int64, device=ranks.device)
         for index, shard in enumerate(self._watched):

@@ -47,7 +47,7 @@ class WeightCompression(StokeCallback):
     def compressed_state_dict(self, module: LightningModule) -> dict[str, Any]:
         """The state dict of a plain module, with the values that forward uses in the place of the chosen weights."""
         module = uncompiled(module)
-        if any(engine.module is module and not engine.aside for engine in RUNNING):
+        if any(engine.module is module and not engine.has_full_weights for engine in RUNNING):
             raise RuntimeError("During a run, call `compressed_state_dict` within `stoke_lightning.full_weights`.")
         engine = Engine(Ranks(module.device))
         engine.describe(module)

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from stoke_lightning.callbacks.common import ranks_meeting
+from stoke_lightning.callbacks.common import agreed_ranks
 from stoke_lightning.distributed.statistics import named_tensors
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.utils.settings import checked
@@ -40,7 +40,7 @@ class ModelEvalMetrics(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics, before, self._counts = dict(_metrics(pl_module)), self._counts, {}
         own = [name in before and _update_counts(metric) != before[name] for name, metric in metrics.items()]
-        anywhere = ranks_meeting(trainer, "ModelEvalMetrics").any(own)
+        anywhere = agreed_ranks(trainer, "ModelEvalMetrics").any(own)
         self._updated = [name for name, updated in zip(metrics, anywhere, strict=True) if updated]
         stage = "test" if trainer.testing else "val"
         for name in () if trainer.sanity_checking else self._updated:

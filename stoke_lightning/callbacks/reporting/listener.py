@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning.callbacks.common import ranks_meeting
+from stoke_lightning.callbacks.common import agreed_ranks
 from stoke_lightning.callbacks.periodic import Periodic, SeesGradients
 from stoke_lightning.callbacks.reporting.activation_hooks import Activations, leaves, modules_by_name
 from stoke_lightning.distributed.statistics import STATISTICS, Statistics, named_tensors
@@ -37,7 +37,7 @@ class _Summaries(Periodic):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._ends_due_window(trainer):
-            self._report(trainer, self._seen.take(ranks_meeting(trainer, type(self).__name__), self.statistics))
+            self._report(trainer, self._seen.take(agreed_ranks(trainer, type(self).__name__), self.statistics))
 
 
 class LogInputSummaries(_Summaries):

@@ -60,13 +60,13 @@ def local_path(name: str, value: Any) -> Path:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     """A reader sees the old file or the new one, never half of one."""
-    draft = path.with_name(f".{path.name}.{platform.node()}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{platform.node()}.{os.getpid()}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        draft.write_text(json.dumps(as_plain_data(content), indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        temporary.write_text(json.dumps(as_plain_data(content), indent=2) + "\n", encoding="utf-8")
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def as_plain_data(value: Any) -> Any:

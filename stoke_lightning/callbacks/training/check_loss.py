@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning.callbacks.common import ranks_meeting
+from stoke_lightning.callbacks.common import agreed_ranks
 from stoke_lightning.callbacks.periodic import Periodic
 from stoke_lightning.distributed.weighting import KEY, checked_weight
 from stoke_lightning.trainer import internals
@@ -35,14 +35,14 @@ class CheckLoss(Periodic):
     _unchecked: list[tuple[int, int, int, Tensor]]
     _due_for_check = False
     # The error, if a step was taken on a bad loss before it was found.
-    _spoilt: str | None = None
+    _failure: str | None = None
 
     @checked
     def __init__(self, every_n_steps: int | None = None) -> None:
         super().__init__(every_n_steps)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._spoilt = None
+        self._failure = None
 
     def on_enter_train(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
         super().on_enter_train(trainer, pl_module, stack)
@@ -50,8 +50,8 @@ class CheckLoss(Periodic):
         stack.callback(self._check_alone, trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._spoilt:
-            skip_saves_on_exception(trainer, f"The weights were trained on a bad loss. {self._spoilt}")
+        if self._failure:
+            skip_saves_on_exception(trainer, f"The weights were trained on a bad loss. {self._failure}")
 
     def _period(self, trainer: Trainer) -> int:
         on_host = self.every_n_steps is None and trainer.strategy.root_device.type == "cpu"
@@ -81,10 +81,10 @@ class CheckLoss(Periodic):
             self._check(trainer)
 
     def _enter_save(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
-        if self._spoilt:
-            raise ValueError(f"No checkpoint is saved of weights that were trained on a bad loss. {self._spoilt}")
+        if self._failure:
+            raise ValueError(f"No checkpoint is saved of weights that were trained on a bad loss. {self._failure}")
         if self._due_for_check:
-            ranks_meeting(trainer, "`save_checkpoint`")
+            agreed_ranks(trainer, "`save_checkpoint`")
             self._check(trainer)
 
     def _note(self, trainer: Trainer, loss: Any, checks_now: bool) -> None:
@@ -109,7 +109,7 @@ class CheckLoss(Periodic):
         with suppress(RuntimeError):  # the device may be what has failed
             if not all(shard.held.isfinite().all() for shard in self._engine.view if shard.trains):
                 first = self._first_bad()
-                self._spoilt = _describe(trainer.global_rank, *first) if first else "They are no longer finite."
+                self._failure = _describe(trainer.global_rank, *first) if first else "They are no longer finite."
 
     def _check(self, trainer: Trainer) -> None:
         first, ranks = self._first_bad(), self._engine.ranks
@@ -121,7 +121,7 @@ class CheckLoss(Periodic):
         earliest = min(place for place, _ in found)
         message = " ".join([text for place, text in found if place == earliest][:_MOST_NAMED])
         if earliest[0] < trainer.global_step:
-            self._spoilt = message
+            self._failure = message
         raise ValueError(message)
 
 

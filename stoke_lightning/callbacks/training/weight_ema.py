@@ -140,7 +140,7 @@ class WeightEMA(SavesToSection):
         return self._module is trainer.lightning_module
 
     def _start(self, trainer: Trainer) -> Engine:
-        """Cut the whole average, if there is one, to this run's shards."""
+        """Shard the whole average, if there is one, as this run's masters are."""
         if self._engine is None:
             self._engine = engine_of(trainer, self)
         if self._whole:
@@ -195,7 +195,7 @@ class WeightEMA(SavesToSection):
                 for shard, part in self._parts.items():
                     if shard.master is not None and part is not None:
                         shard.master.copy_(part)
-                engine.publish(list(self._parts))
+                engine.sync_weights(list(self._parts))
 
     @torch.no_grad()
     def _swap_out(self) -> None:

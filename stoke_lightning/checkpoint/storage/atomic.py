@@ -1,4 +1,4 @@
-"""Writing so that a name always holds a whole checkpoint: a draft beside it, fsync, rename."""
+"""Writing so that a name always holds a whole checkpoint: a temporary file beside it, fsync, rename."""
 
 import errno
 import io
@@ -16,9 +16,10 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-DRAFT_PREFIX = ".stoke-draft-"
+# Released versions use it too, and may have left such files in a checkpoint folder.
+TEMPORARY_PREFIX = ".stoke-draft-"
 _WRITE_BACK_BYTES = 2**24
-# Where the file system has no locks, a draft counts as abandoned after this long.
+# Where the file system has no locks, a temporary file counts as abandoned after this long.
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -90,17 +91,17 @@ def sync_folder(path: str | Path) -> None:
 
 
 @contextmanager
-def draft_beside(target: Path) -> Iterator[Path]:
-    """A free name on the target's file system. Whatever is left there is removed, after a kill by the next draft."""
+def temporary_beside(target: Path) -> Iterator[Path]:
+    """A free name on the target's file system. Whatever is left there is removed, after a kill by the next save."""
     target.parent.mkdir(parents=True, exist_ok=True)
     sweep(target.parent)
-    home = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=target.parent))
+    home = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=target.parent))
     try:
         with open(home / "new-lock", "wb") as lock:
             with suppress(OSError):
                 _lock(lock)
             os.rename(home / "new-lock", home / "lock")  # so that nobody finds it before it is locked
-            yield home / "draft"
+            yield home / "temporary"
     finally:
         shutil.rmtree(home, ignore_errors=True)
 
@@ -114,8 +115,8 @@ def _lock(file: IO[bytes]) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Remove the drafts whose writer is dead. Other jobs may be saving into the same folder."""
-    for home in folder.glob(f"{DRAFT_PREFIX}*"):
+    """Remove the temporary files whose writer is dead. Other jobs may be saving into the same folder."""
+    for home in folder.glob(f"{TEMPORARY_PREFIX}*"):
         try:
             with open(home / "lock", "r+b") as lock:
                 _lock(lock)
@@ -132,22 +133,22 @@ def sweep(folder: Path) -> None:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def put_in_place(draft: Path, target: Path) -> None:
+def put_in_place(temporary: Path, target: Path) -> None:
     """One rename, unless a file takes the place of a folder or the reverse. The old one then steps aside first."""
     target_is_folder = target.is_dir() and not target.is_symlink()
-    if os.path.lexists(target) and target_is_folder != draft.is_dir():
+    if os.path.lexists(target) and target_is_folder != temporary.is_dir():
         aside = target.with_name(
-            f"{target.stem}-replaced-{draft.parent.name.removeprefix(DRAFT_PREFIX)}{target.suffix}"
+            f"{target.stem}-replaced-{temporary.parent.name.removeprefix(TEMPORARY_PREFIX)}{target.suffix}"
         )
         os.rename(target, aside)
         try:
-            os.rename(draft, target)
+            os.rename(temporary, target)
         except OSError:
             os.rename(aside, target)
             raise
-        os.rename(aside, draft)
+        os.rename(aside, temporary)
     else:
-        os.replace(draft, target)
+        os.replace(temporary, target)
     sync_folder(target.parent)
 
 
@@ -155,22 +156,22 @@ def put_in_place(draft: Path, target: Path) -> None:
 def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
     """A stream whose content takes the name when the block ends without an error."""
     if is_local(filesystem):
-        with draft_beside(Path(path)) as draft:
-            with durable(filesystem, str(draft)) as stream:
+        with temporary_beside(Path(path)) as temporary:
+            with durable(filesystem, str(temporary)) as stream:
                 yield stream
-            put_in_place(draft, Path(path))
+            put_in_place(temporary, Path(path))
         return
-    # Remote stores have no locks. The next save of that name overwrites the draft of a killed one.
+    # Remote stores have no locks. The next save of that name overwrites the temporary file of a killed one.
     folder, _, name = path.rpartition("/")
-    remote_draft = f"{folder}/{DRAFT_PREFIX}{name}"
+    remote = f"{folder}/{TEMPORARY_PREFIX}{name}"
     filesystem.makedirs(folder, exist_ok=True)
     try:
-        with durable(filesystem, remote_draft) as stream:
+        with durable(filesystem, remote) as stream:
             yield stream
-        filesystem.mv(remote_draft, path)
+        filesystem.mv(remote, path)
     except BaseException:
         with suppress(Exception):
-            filesystem.rm_file(remote_draft)
+            filesystem.rm_file(remote)
         raise
 
 
@@ -180,7 +181,7 @@ def remove(filesystem: AbstractFileSystem, path: str) -> None:
         if filesystem.exists(path):
             filesystem.rm(path, recursive=True)
     elif os.path.isdir(path) and not os.path.islink(path):
-        with draft_beside(Path(path)) as draft:
-            os.rename(path, draft)
+        with temporary_beside(Path(path)) as temporary:
+            os.rename(path, temporary)
     else:
         Path(path).unlink(missing_ok=True)

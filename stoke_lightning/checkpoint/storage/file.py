@@ -67,7 +67,7 @@ def read_file(filesystem: AbstractFileSystem, path: str, weights_only: bool) -> 
             raise NotACheckpoint("it is empty")
         is_zip = start == _ZIP_START
         if is_zip and not zipfile.is_zipfile(file):
-            raise NotACheckpoint(f"it is cut off after {filesystem.size(path)} bytes")
+            raise NotACheckpoint(f"it is truncated after {filesystem.size(path)} bytes")
         if not is_zip and not start.startswith(_PICKLE_START):
             raise NotACheckpoint("`torch.save` did not write it")
         file.seek(0)

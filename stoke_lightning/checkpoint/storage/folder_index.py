@@ -4,7 +4,7 @@ import re
 
 from fsspec import AbstractFileSystem
 
-from stoke_lightning.checkpoint.storage.atomic import DRAFT_PREFIX
+from stoke_lightning.checkpoint.storage.atomic import TEMPORARY_PREFIX
 
 INDEX = ".metadata"
 # The item that holds all but the tensors.
@@ -21,5 +21,5 @@ def entries(filesystem: AbstractFileSystem, path: str) -> list[str]:
 def refuse_other_folder(filesystem: AbstractFileSystem, path: str) -> None:
     """Saving under the name of a folder would replace it."""
     names = entries(filesystem, path) if filesystem.isdir(path) else []
-    if not all(name == INDEX or name.startswith(DRAFT_PREFIX) or DATA_FOLDER.fullmatch(name) for name in names):
+    if not all(name == INDEX or name.startswith(TEMPORARY_PREFIX) or DATA_FOLDER.fullmatch(name) for name in names):
         raise IsADirectoryError("it is a folder that holds other things than a checkpoint; choose another name")

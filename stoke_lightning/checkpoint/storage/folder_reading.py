@@ -99,7 +99,7 @@ class _Folder:
             except FileNotFoundError:
                 raise NotACheckpoint(f"its file {name} is missing") from None
             if found < size:
-                raise NotACheckpoint(f"its file {name} is cut off after {found} of {size} bytes")
+                raise NotACheckpoint(f"its file {name} is truncated after {found} of {size} bytes")
 
     def load(self, item: MetadataIndex, weights_only: bool = True) -> Any:
         info = self.index.storage_data[item]

@@ -122,7 +122,7 @@ class FolderSave:
         with ExitStack() as stack:
             home = path
             if atomic.is_local(filesystem) and (Path(path).is_symlink() or not Path(path).is_dir()):
-                home = str(stack.enter_context(atomic.draft_beside(Path(path))))
+                home = str(stack.enter_context(atomic.temporary_beside(Path(path))))
             elif filesystem.isfile(path):
                 raise FileExistsError("a remote file cannot be replaced with a folder; choose another name")
             else:

@@ -28,9 +28,9 @@ def open_checkpoint(
         if filesystem.isdir(name):
             from stoke_lightning.checkpoint.storage.folder_reading import read_folder
 
-            checkpoint, lends = read_folder(filesystem, name, weights_only), True
+            checkpoint, is_lazy = read_folder(filesystem, name, weights_only), True
         else:
-            checkpoint, lends = read_file(filesystem, name, weights_only)
+            checkpoint, is_lazy = read_file(filesystem, name, weights_only)
         checkpoint = convert(checkpoint)
         if not (isinstance(checkpoint, dict) and ("state_dict" in checkpoint or KEY in checkpoint)):
             raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
@@ -41,19 +41,19 @@ def open_checkpoint(
             f"{path} holds more than plain data. If you trust it, pass weights_only=False. {error}"
         ) from None
     section_to_read(checkpoint, source=str(path))
-    return _keep_bulk_only(checkpoint) if lends else (checkpoint, [])
+    return _keep_bulk_only(checkpoint) if is_lazy else (checkpoint, [])
 
 
 def _keep_bulk_only(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[ref[Tensor]]]:
-    lent: dict[int, Tensor] = {}
+    lazy: dict[int, Tensor] = {}
 
     def sort(place: Place, tensor: Tensor) -> Tensor:
         if is_bulk(place) and tensor.layout == torch.strided and tensor.nbytes >= LARGE_BYTES:
-            return lent.setdefault(id(tensor), tensor)
+            return lazy.setdefault(id(tensor), tensor)
         return tensor.whole() if isinstance(tensor, Deferred) else tensor
 
     checkpoint = map_tensors(checkpoint, sort)
     for tensor in tensors_in(checkpoint):
-        if id(tensor) not in lent:
+        if id(tensor) not in lazy:
             tensor.data = tensor.data.clone()
-    return checkpoint, [ref(tensor) for tensor in lent.values()]
+    return checkpoint, [ref(tensor) for tensor in lazy.values()]

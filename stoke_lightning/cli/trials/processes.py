@@ -82,7 +82,7 @@ def _rank(rank: int, size: int, port: int, folder: Path, function: Callable[...,
                 short = isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate" in str(error)
                 report = ["out of memory" if short else f"{type(error).__name__}: {error}", traceback.format_exc()]
             name = f"error{time.time_ns()}"
-            torch.save(report, folder / f"draft{rank}")
-            os.replace(folder / f"draft{rank}", folder / name)
+            torch.save(report, folder / f"temporary{rank}")
+            os.replace(folder / f"temporary{rank}", folder / name)
             os._exit(1)
         os._exit(0)  # an engine's threads may hold up an ordinary exit

@@ -125,13 +125,13 @@ def replay(folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[st
         [[*map(pickle.loads, parts)] for parts in zip(*epoch, strict=True)] for epoch in zip(*by_rank, strict=True)
     ]
     try:
-        epochs, pieces = [[_join(parts) for parts in epoch] for epoch in rounds], 1
+        epochs, splits = [[_join(parts) for parts in epoch] for epoch in rounds], 1
     except _Unlike:
         if not job.model.automatic_optimization:
             raise Mistake("The ranks' batches differ in shape, so one process cannot take them. Pad alike.") from None
-        epochs, pieces = [[part for parts in epoch for part in parts] for epoch in rounds], size
+        epochs, splits = [[part for parts in epoch for part in parts] for epoch in rounds], size
     arguments = job.config_init["trainer"]
-    arguments["accumulate_grad_batches"] *= pieces
+    arguments["accumulate_grad_batches"] *= splits
     arguments["limit_train_batches"], arguments["overfit_batches"] = None, 0.0
     first, last = (torch.load(recorded / name, weights_only=True) for name in ("first", "last"))
     callback = _Replay(first, notes["skipped"])
@@ -139,7 +139,7 @@ def replay(folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[st
     callback.batches = _Batches(trainer, epochs)
     if math.isfinite(notes["length"]):
         callback.batches = sized = _SizedBatches(trainer, epochs)
-        sized.length = len(epochs[0]) if len(epochs) > 1 else notes["length"] * pieces
+        sized.length = len(epochs[0]) if len(epochs) > 1 else notes["length"] * splits
     with callback.until:
         trial.fit(job, trainer)
     squares, noisy = {}, 0
@@ -149,7 +149,7 @@ def replay(folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[st
         squares[name] = [float((plain - other[name])[counts].abs().square().sum()) for other in (first, last)]
         noisy += int((~counts).sum())
     layers = sorted({type(layer).__name__ for layer in job.model.modules() if _depends_on_split(layer)})
-    return {"squares": squares, "noisy": noisy, "joined": pieces == 1, "layers": layers}
+    return {"squares": squares, "noisy": noisy, "joined": splits == 1, "layers": layers}
 
 
 def _depends_on_split(layer: torch.nn.Module) -> bool:

@@ -31,7 +31,7 @@ class OwnShards:
         self._places = dict(self._homes)
 
     def lay_out(self, shards: Iterable[Shard]) -> None:
-        """From the start, since optimizer state, averages and masks are cut to the layout whenever they come."""
+        """From the start, since optimizer state, averages and masks take the layout whenever they come."""
         ranks = self._view.ranks
         for shard in shards:
             numel, own_master = shard.shape.numel(), shard.master if shard.has_own_master else None
@@ -59,7 +59,7 @@ class OwnShards:
             grad.copy_(averaged_shard(grad, shard.layout, self._view.ranks).view(grad.shape))
 
     @torch.no_grad()
-    def publish(self, shards: Sequence[Shard]) -> None:
+    def sync_weights(self, shards: Sequence[Shard]) -> None:
         apart = [shard for shard in shards if self._places.get(shard) != self._homes.get(shard)]
         moved = [shard.name for shard in apart if shard in self._homes]
         posts = self._mark("the gathering of updated weights", moved or None)

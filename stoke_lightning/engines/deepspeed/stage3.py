@@ -1,4 +1,4 @@
-"""ZeRO stage 3 partitions, gathers, prefetches and reduces each holder. The units say when."""
+"""ZeRO stage 3 partitions, gathers, prefetches and reduces each flat parameter. The units say when."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +14,7 @@ from stoke_lightning.engines.deepspeed.library import drop, engine_config, start
 from stoke_lightning.engines.deepspeed.own_shards import averaged_shard
 from stoke_lightning.engines.deepspeed.reports import Configured
 from stoke_lightning.engines.units.engine import UnitEngine
-from stoke_lightning.engines.units.unit import Holder
+from stoke_lightning.engines.units.unit import FlatParam
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.sharding.shards import put_grad
 from stoke_lightning.utils.overrides import overriding
@@ -45,7 +45,7 @@ def _finish_reduction(zero: Any) -> None:
         zero.param_reduce_events.clear()
 
 
-class Stage3Holder:
+class Stage3FlatParam:
     engine: Any
 
     def __init__(self, weights: list[Tensor], trains: bool, ranks: Ranks) -> None:
@@ -130,11 +130,11 @@ class Stage3Holder:
 
 
 class Stage3Engine(Configured, UnitEngine):
-    lends_gradients = True
+    reuses_gradient_buffer = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._held: dict[torch.dtype, list[Stage3Holder]] = {}
+        self._held: dict[torch.dtype, list[Stage3FlatParam]] = {}
         self._offloads = "offload_optimizer" in self.config["zero_optimization"]
         self.until_release.callback(self._forget)
 
@@ -143,32 +143,37 @@ class Stage3Engine(Configured, UnitEngine):
         for engine in self.engines.values():
             vars(engine.optimizer).clear()
             engine.optimizer = None
-        for holders in self._held.values():
-            for param in (param for holder in holders for param in holder.params):
+        for flat_params in self._held.values():
+            for param in (param for flat_param in flat_params for param in flat_param.params):
                 vars(param).clear()
         self._held = {}
 
     def wrap_engine(self) -> None:
         self.wrap_model()
 
-    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
+    def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
         dtype = weights[0].dtype
-        holder = Stage3Holder(weights, trains, self.ranks)
+        flat_param = Stage3FlatParam(weights, trains, self.ranks)
         with starting(self.ranks.device):  # now, so that only one unit is whole at a time
             config = engine_config(self.config, dtype, 1)
-            deepspeed.zero.Init(module=holder.module, config_dict_or_path=config, dtype=dtype)
-        self._held.setdefault(dtype, []).append(holder)
-        return holder
+            deepspeed.zero.Init(module=flat_param.module, config_dict_or_path=config, dtype=dtype)
+        self._held.setdefault(dtype, []).append(flat_param)
+        return flat_param
 
     def start(self) -> None:
         depth = len(FWD_MODULE_STACK)
-        for dtype, holders in self._held.items():
-            numel = sum(param.ds_numel for holder in holders for param in holder.params if param.requires_grad)
-            top, config = nn.ModuleList(holder.module for holder in holders), engine_config(self.config, dtype, numel)
+        for dtype, flat_params in self._held.items():
+            numel = sum(
+                param.ds_numel for flat_param in flat_params for param in flat_param.params if param.requires_grad
+            )
+            top, config = (
+                nn.ModuleList(flat_param.module for flat_param in flat_params),
+                engine_config(self.config, dtype, numel),
+            )
             self.engines[dtype] = engine = start_engine(top, config, self.ranks.device, self.until_release)
             _gather_on_the_compute_stream(engine)
-            for holder in holders:
-                holder.engine = engine
+            for flat_param in flat_params:
+                flat_param.engine = engine
             if numel and self._offloads:  # it would copy each result once more, for DeepSpeed's own step
                 engine.set_gradient_accumulation_boundary(False)
                 for flat in engine.optimizer.fp32_partitioned_groups_flat:
@@ -186,20 +191,20 @@ class Stage3Engine(Configured, UnitEngine):
     def _has_masters(self, dtype: torch.dtype) -> bool:
         return self._offloads or (self.casting.masters and dtype == self.casting.weights)
 
-    def master_for(self, holder: Any, index: int, exact: Tensor) -> Tensor | None:
-        param = holder.params[index]
+    def master_for(self, flat_param: Any, index: int, exact: Tensor) -> Tensor | None:
+        param = flat_param.params[index]
         if not (param.requires_grad and self._has_masters(param.dtype)):
-            return super().master_for(holder, index, exact)
-        zero = holder.engine.optimizer
+            return super().master_for(flat_param, index, exact)
+        zero = flat_param.engine.optimizer
         group, start, _ = zero.grad_position[zero.get_param_id(param)]
         # DeepSpeed made its masters from the rounded weights.
         return zero.fp32_partitioned_groups_flat[group].data[start : start + exact.numel()].copy_(exact)
 
     def after_writes(self, changed: list[Any]) -> None:
-        for holder in changed:
+        for flat_param in changed:
             with _without_waits():
-                _offload_of(holder.engine).partition_all_parameters()
-            holder.free()
+                _offload_of(flat_param.engine).partition_all_parameters()
+            flat_param.free()
 
     def begin_forward(self) -> None:
         for engine in self.engines.values():
@@ -213,5 +218,5 @@ class Stage3Engine(Configured, UnitEngine):
                     torch.accelerator.current_stream().synchronize()  # the copies to the host
             with _without_waits():
                 _offload_of(engine).partition_all_parameters()  # small ones too, which the step is about to change
-            for holder in self._held[dtype]:
-                holder.free()
+            for flat_param in self._held[dtype]:
+                flat_param.free()

@@ -103,7 +103,7 @@ class PartitionedEngine(_WholeWeights):
             if not has_masters:
                 drop(precise)
         view = ShardView(shards.values(), self.ledger, self.casting, whole_gradients=False)
-        self._gradients = ReducedGradients(view, borrowed=self._offloads)
+        self._gradients = ReducedGradients(view, reuses_buffer=self._offloads)
         self._own = OwnShards(view, self._gradients, self.mark)
         self._own.lay_out(shard for shard in view if shard.param not in self._slices)
         return view
@@ -111,8 +111,8 @@ class PartitionedEngine(_WholeWeights):
     def take_edits(self) -> None:
         self._own.follow_moves()
 
-    def setting_aside(self, params: Sequence[Tensor]) -> AbstractContextManager[set[Tensor]]:
-        return self._gradients.setting_aside()
+    def stashing(self, params: Sequence[Tensor]) -> AbstractContextManager[set[Tensor]]:
+        return self._gradients.stashing()
 
     def send(self, param: Tensor) -> None:
         if param in self._slices:
@@ -142,9 +142,9 @@ class PartitionedEngine(_WholeWeights):
                 param.grad = None
                 self._gradients.add(self.view[param], local if is_own else local.clone())
 
-    def publish(self, shards: Sequence[Shard]) -> None:
-        super().publish(shards)
-        self._own.publish(shards)
+    def sync_weights(self, shards: Sequence[Shard]) -> None:
+        super().sync_weights(shards)
+        self._own.sync_weights(shards)
         for zero in (engine.optimizer for engine in self.engines.values()):
             all_gather_dp_groups(
                 groups_flat=zero.bit16_groups_flat,

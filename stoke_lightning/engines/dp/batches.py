@@ -1,4 +1,4 @@
-"""Cutting a batch into parts along its first dimension, and joining what the parts return."""
+"""Splitting a batch into parts along its first dimension, and joining what the parts return."""
 
 import copy
 import dataclasses
@@ -77,7 +77,7 @@ def split(batch: Any, sizes: Sequence[int], devices: Sequence[torch.device]) -> 
     """The batch is on the first device, but for tensors that the user's hooks have left on the host."""
     rows = sum(sizes)
 
-    def cut(data: Any, span: slice, device: torch.device) -> Any:
+    def take(data: Any, span: slice, device: torch.device) -> Any:
         if isinstance(data, Tensor):
             # Views would share a version counter, and an edit in place of one would fail the backward of another.
             part = data[span] if data.ndim else data
@@ -86,10 +86,10 @@ def split(batch: Any, sizes: Sequence[int], devices: Sequence[torch.device]) -> 
         if _has_rows(data) or (plain and _lists_samples(data, rows)):
             return data[span]
         children = _children(data)
-        return data if children is None else _rebuilt(data, {k: cut(v, span, device) for k, v in children.items()})
+        return data if children is None else _rebuilt(data, {k: take(v, span, device) for k, v in children.items()})
 
     spans = [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
-    return [cut(batch, span, device) for span, device in zip(spans, devices, strict=False)]
+    return [take(batch, span, device) for span, device in zip(spans, devices, strict=False)]
 
 
 def join(parts: Sequence[Any], sizes: Sequence[int], weights: Sequence[Any], device: torch.device, path: str) -> Any:

@@ -1,4 +1,4 @@
-"""FairScale's FSDP flattens, shards, gathers and reduces each holder. The units say when.
+"""FairScale's FSDP flattens, shards, gathers and reduces each flat parameter. The units say when.
 
 Its own scheduling is not used: it asserts when a unit is skipped, adds a gradient hook in every forward, and keeps
 frozen weights gathered until the end of backward.
@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.fairscale_fsdp.devices import library_on
 from stoke_lightning.engines.units.engine import UnitEngine
-from stoke_lightning.engines.units.unit import Holder
+from stoke_lightning.engines.units.unit import FlatParam
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.sharding.shards import put_grad
 
 
-class FairScaleHolder:
+class FairScaleFlatParam:
     def __init__(
         self, weights: list[Tensor], reshard: bool, reduce_dtype: torch.dtype | None, arguments: dict[str, Any]
     ) -> None:
@@ -121,7 +121,7 @@ class FairScaleFSDPEngine(UnitEngine):
             # Its own copy to the host loses what earlier batches of the window left there.
             "move_grads_to_cpu": False,
         }
-        self._held: list[FairScaleHolder] = []
+        self._held: list[FairScaleFlatParam] = []
         self.top: Any = None
 
     def wrap_model(self) -> None:
@@ -136,20 +136,20 @@ class FairScaleFSDPEngine(UnitEngine):
     def _forget(self) -> None:
         self.top, self._held = None, []
 
-    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
+    def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
         reshard = self._reshard_after_forward or root
-        self._held.append(FairScaleHolder(weights, reshard, self._reduce_dtype, self._arguments))
+        self._held.append(FairScaleFlatParam(weights, reshard, self._reduce_dtype, self._arguments))
         return self._held[-1]
 
     def start(self) -> None:
         # The outermost instance shares its streams and its buckets with those inside it.
-        modules = nn.ModuleList(holder.module for holder in self._held)
+        modules = nn.ModuleList(flat_param.module for flat_param in self._held)
         self.top = FullyShardedDataParallel(modules, **{**self._arguments, "flatten_parameters": False})
         self.top._lazy_init()
 
     def after_writes(self, changed: list[Any]) -> None:
-        for holder in changed:
-            holder.free()
+        for flat_param in changed:
+            flat_param.free()
         self.top._wait_for_previous_optim_step()
 
     def begin_forward(self) -> None:
@@ -161,5 +161,5 @@ class FairScaleFSDPEngine(UnitEngine):
             self.top._reducer.flush()
         cuda.current_stream().wait_stream(stream)
         self.top._reducer.teardown()
-        for holder in self._held:
-            holder.free()
+        for flat_param in self._held:
+            flat_param.free()

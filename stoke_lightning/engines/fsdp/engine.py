@@ -1,4 +1,4 @@
-"""FSDP2 shards, gathers, prefetches and reduces each holder. The units say when, through its private hooks."""
+"""FSDP2 shards, gathers, prefetches and reduces each flat parameter. The units say when, through its private hooks."""
 
 from collections.abc import Mapping
 from datetime import timedelta
@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.fsdp.on_cpu import HostMemory
 from stoke_lightning.engines.units.engine import UnitEngine
-from stoke_lightning.engines.units.unit import Holder
+from stoke_lightning.engines.units.unit import FlatParam
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.sharding.shards import put_grad
@@ -39,7 +39,7 @@ class _Weights(nn.Module):
             self.register_parameter(f"weight{index}", nn.Parameter(weight))
 
 
-class FSDPHolder:
+class FSDPFlatParam:
     def __init__(self, weights: list[Tensor], mesh: DeviceMesh, root: bool, **arguments: Any) -> None:
         # It is not needed in backward, so it stays out of the order from which FSDP prefetches there.
         self._root = root
@@ -122,17 +122,17 @@ class FSDPEngine(UnitEngine):
         # FSDP shares its streams and its order of prefetching within one tree of modules.
         self.top: Any = _Weights([])
 
-    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
-        holder = FSDPHolder(weights, self._mesh, root, **self._arguments)
+    def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
+        flat_param = FSDPFlatParam(weights, self._mesh, root, **self._arguments)
         if self.ranks.device.type == "cpu" and dist.get_backend() == "gloo":
-            self._memory.serve(holder.module, holder.params, holder.nbytes)
-        self.top.add_module(f"holder{len(self.top._modules)}", holder.module)
-        return holder
+            self._memory.serve(flat_param.module, flat_param.params, flat_param.nbytes)
+        self.top.add_module(f"flat_param{len(self.top._modules)}", flat_param.module)
+        return flat_param
 
-    def gather_as(self, holder: Any, dtypes: Mapping[int, torch.dtype]) -> None:
+    def gather_as(self, flat_param: Any, dtypes: Mapping[int, torch.dtype]) -> None:
         """FSDP's own policy has one type for a whole module, for good."""
         for index, dtype in dtypes.items():
-            param = holder.params[index]
+            param = flat_param.params[index]
             if dtype != (param.param_dtype or param.orig_dtype):
                 param.param_dtype, param.all_gather_outputs = None if dtype == param.orig_dtype else dtype, []
                 vars(param).pop("_unsharded_param", None)
@@ -152,8 +152,8 @@ class FSDPEngine(UnitEngine):
         self._memory.release()
 
     def after_writes(self, changed: list[Any]) -> None:
-        for holder in changed:
-            holder.module.reshard()
+        for flat_param in changed:
+            flat_param.module.reshard()
         if self.ranks.device.type != "cpu":
             for stream in (self._state._comm_ctx.all_gather_copy_in_stream, self._state._comm_ctx.all_gather_stream):
                 stream.wait_stream(torch.accelerator.current_stream())

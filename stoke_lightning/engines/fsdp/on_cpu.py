@@ -17,12 +17,12 @@ _MOST_BUFFERS = 3
 
 
 class HostMemory:
-    """What the holders of one module pass on to each other."""
+    """What the flat parameters of one module pass on to each other."""
 
     def __init__(self) -> None:
         self._passing = Buffers()
         self._gradients: list[Buffers] = []
-        # The memory of whole weights that were freed last, up to the size of the largest holder.
+        # The memory of whole weights that were freed last, up to the size of the largest flat parameter.
         self._spare: list[UntypedStorage] = []
         self._room = 0
 

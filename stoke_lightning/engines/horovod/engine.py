@@ -80,7 +80,7 @@ class HorovodEngine(HookedEngine):
         super().unwrap(together=together)
 
     @contextmanager
-    def setting_aside(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    def stashing(self, params: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         # Every rank has an earlier sum, and it is about to be added up again.
         if summed := [param.grad for param in params if param in self._summed and param.grad is not None]:
             torch._foreach_div_(summed, self.ranks.size)

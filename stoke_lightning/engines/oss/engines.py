@@ -1,4 +1,4 @@
-"""The two FairScale engines: what a rank holds, and how an update is published."""
+"""The two FairScale engines: what a rank holds, and how updated weights reach every rank."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -55,10 +55,10 @@ class _OwnedParameters(Engine):
         for owners in self.owners.values():
             owners.include(shard.param for shard in shards)
 
-    def publish(self, shards: Sequence[Shard]) -> None:
-        super().publish(shards)
+    def sync_weights(self, shards: Sequence[Shard]) -> None:
+        super().sync_weights(shards)
         for owners in self.owners.values():
-            owners.publish()
+            owners.sync_weights()
 
     def release(self) -> None:
         super().release()
@@ -123,7 +123,7 @@ class SDDPEngine(_OwnedParameters, WindowEngine):
 
     def build_view(self) -> ShardView:
         view = super().build_view()
-        self._gradients = ReducedGradients(view, borrowed=False)
+        self._gradients = ReducedGradients(view, reuses_buffer=False)
         return view
 
     def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
@@ -131,18 +131,18 @@ class SDDPEngine(_OwnedParameters, WindowEngine):
         return super().watch_loss(loss)
 
     def backward(self, run: Callable[[], None]) -> None:
-        with self._gradients.setting_aside() as earlier:
+        with self._gradients.stashing() as earlier:
             # A `.grad` cannot be both a reduced one and this rank's own.
-            holds_back = self.holds_back and not earlier
-            with self.model.no_sync() if holds_back else nullcontext():
+            skips_reduction = self.skips_reduction and not earlier
+            with self.model.no_sync() if skips_reduction else nullcontext():
                 missed = self.model.run_backward(run, earlier)
             self._collect()
-            if not holds_back and not self.find_unused:
+            if not skips_reduction and not self.find_unused:
                 self.drop_unused_gradients(missed)
 
     def finish_reduction(self) -> None:
         if self.model.has_unreduced:
-            with self._gradients.setting_aside():
+            with self._gradients.stashing():
                 self.model.finish_reduction()
                 self._collect()
 

@@ -40,7 +40,7 @@ class Owners(OSS):
         return self._param_to_rank[param]
 
     def include(self, params: Iterable[Tensor]) -> None:
-        """Publish these parameters too, from now on."""
+        """Broadcast these parameters too, from now on."""
         self._wanted.update(param for param in params if param in self._param_to_rank)
         self._setup_flat_buffers()
 
@@ -59,7 +59,7 @@ class Owners(OSS):
         self._places = {param: param.data for param in self._wanted}
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def sync_weights(self) -> None:
         """As OSS's own broadcast, which waits for the whole device on CUDA."""
         # `RNN.flatten_parameters` and assignments to `.data` move a weight out of its buffer.
         moved = [(param, place) for param, place in self._places.items() if param.data_ptr() != place.data_ptr()]

@@ -67,7 +67,7 @@ class PipeEngine(Engine):
         @torch.compiler.disable
         def forward(sequential: nn.Sequential, input: Any) -> Any:
             # A deep copy of the module has this method too.
-            piped = sequential is layout.sequential and self.wrapped and not self.aside
+            piped = sequential is layout.sequential and self.wrapped and not self.has_full_weights
             return self._run(input) if piped else nn.Sequential.forward(sequential, input)
 
         vars(layout.sequential)["forward"] = MethodType(forward, layout.sequential)
@@ -123,9 +123,9 @@ class PipeEngine(Engine):
             )
 
     @contextmanager
-    def standing_aside(self) -> Iterator[None]:
+    def bypassed(self) -> Iterator[None]:
         """The whole weights are on one device, so the buffers go to the first."""
-        with super().standing_aside():
+        with super().bypassed():
             places = {buffer: buffer.device for buffer in self.layout.sequential.buffers()}
             _move(dict.fromkeys(places, self.ranks.device))
             try:

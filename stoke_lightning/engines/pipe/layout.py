@@ -47,7 +47,7 @@ def _runs_in_order(module: nn.Module) -> bool:
 def even_balance(costs: Sequence[int], stages: int) -> list[int]:
     """How many layers each stage takes, so that the squares of the stages' costs have the least sum."""
     totals = [0, *accumulate(costs)]
-    # For each number of leading layers, the best way to deal them out to the stages so far.
+    # For each number of leading layers, the best way to assign them to the stages so far.
     best: dict[int, tuple[int, list[int]]] = {0: (0, [])}
     for stage in range(stages):
         best = {

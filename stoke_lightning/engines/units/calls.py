@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from stoke_lightning.engines.units.lending import Lender
+from stoke_lightning.engines.units.on_demand import OnDemandGather
 from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.unit import Unit
 from stoke_lightning.modules.hooks import ModuleHook
 
 
 class Calls:
-    def __init__(self, units: dict[nn.Module, Unit], schedule: Schedule, lender: Lender) -> None:
+    def __init__(self, units: dict[nn.Module, Unit], schedule: Schedule, on_demand: OnDemandGather) -> None:
         """The first of `units` is the root."""
         # Set during a training step. The root is gathered at its first use, so that it has the changes made before.
         self.open_root: Callable[[], None] | None = None
-        self._units, self._schedule, self._lender = units, schedule, lender
+        self._units, self._schedule, self._on_demand = units, schedule, on_demand
         self._root = next(iter(units.values()))
         self._hooks = ExitStack()
         # For each call that has not returned, whether it placed the weights for itself.
@@ -52,17 +52,17 @@ class Calls:
         """Within a training step the engine gathers it, if all ranks call it."""
         if torch._C._are_functorch_transforms_active():  # the engine's memory and autograd nodes cannot be transformed
             with temporarily_clear_interpreter_stack():
-                self._lender.place(unit, self._lender.ask(unit))
+                self._on_demand.place(unit, self._on_demand.ask(unit))
             return
         in_step = self._root.is_open or (self.open_root is not None and unit is self._root)
         if in_step and torch.is_grad_enabled():
             wanted = [unit] if self._schedule.call(unit.label) else None
         else:
-            wanted = self._lender.ask(unit)
+            wanted = self._on_demand.ask(unit)
         if in_step and wanted == [unit]:
             self.open(unit)
         else:
-            self._lender.place(unit, wanted)
+            self._on_demand.place(unit, wanted)
 
     def open(self, unit: Unit) -> None:
         if unit is not self._root:

@@ -1,4 +1,4 @@
-"""Training and evaluating a module whose weights are sharded. A subclass supplies the holders."""
+"""Training and evaluating a module whose weights are sharded. A subclass supplies the flat parameters."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoke_lightning.distributed.turns import ROLL_CALL, Post
+from stoke_lightning.distributed.turns import AGREEMENT, Post
 from stoke_lightning.engines.reduced_gradients import ReducedGradients
 from stoke_lightning.engines.units.graphs import gather_where_bypassed, leads_through
 from stoke_lightning.engines.units.schedule import END
-from stoke_lightning.engines.units.unit import Holder
+from stoke_lightning.engines.units.unit import FlatParam
 from stoke_lightning.engines.units.wrapping import WrappingEngine
 from stoke_lightning.sharding.shards import Shard, ShardView
 
@@ -20,22 +20,22 @@ _POOLING_PERIOD = 128
 
 
 class UnitEngine(WrappingEngine):
-    # Whether `Holder.collect` gives views of a buffer that the next backward overwrites.
-    lends_gradients = False
+    # Whether `FlatParam.collect` gives views of a buffer that the next backward overwrites.
+    reuses_gradient_buffer = False
     _steps_taken = 0
     # Whether some `.grad` may be this rank's own, and not yet reduced.
-    _held_back = False
+    _unreduced = False
     # During an evaluation: how many units stay gathered, and whether all ranks enter each of its steps.
     _evaluated: int | None = None
     _in_steps = False
 
     def build_view(self) -> ShardView:
         view = super().build_view()
-        self._gradients = ReducedGradients(view, borrowed=self.lends_gradients)
-        self.ledger.on_roll_call = self._before_roll_call
+        self._gradients = ReducedGradients(view, reuses_buffer=self.reuses_gradient_buffer)
+        self.ledger.on_agreement = self._before_agreement
         return view
 
-    # What a subclass supplies, besides `hold` and `start`
+    # What a subclass supplies, besides `shard_flat` and `start`
 
     def begin_forward(self) -> None:
         """Called before the root is gathered for a training step."""
@@ -46,7 +46,7 @@ class UnitEngine(WrappingEngine):
     def settle(self) -> None:
         """Wait for all reductions, and free all gathered weights."""
 
-    def gather_as(self, holder: Holder, dtypes: Mapping[int, torch.dtype]) -> None:
+    def gather_as(self, flat_param: FlatParam, dtypes: Mapping[int, torch.dtype]) -> None:
         """Between steps: the type that is enough for these weights from now on. It may go on with a wider one."""
 
     # Agreement on the hosts
@@ -54,11 +54,11 @@ class UnitEngine(WrappingEngine):
     def mark(self, label: str, note: Any = None) -> list[Post] | None:
         return self._schedule.mark(label, note)
 
-    def _before_roll_call(self) -> None:
+    def _before_agreement(self) -> None:
         self.take_edits()
-        self._lender.forget()
+        self._on_demand.forget()
         if self._calls.open_root is not None:  # another rank may be about to call a unit
-            self.mark(ROLL_CALL)
+            self.mark(AGREEMENT)
 
     def _join_call(self, name: str) -> None:
         unit = next(unit for unit in self.units if unit.label == name)
@@ -116,7 +116,7 @@ class UnitEngine(WrappingEngine):
         root.take_edits()
         self.end_forward()
         root.enter_backward(root.placed)
-        self._reduce(run, holds_back=self.holds_back)
+        self._reduce(run, skips_reduction=self.skips_reduction)
         if self._calls.open_root is None:
             self.mark(END)
 
@@ -128,18 +128,18 @@ class UnitEngine(WrappingEngine):
     def is_needed_by(self, loss: Tensor) -> bool:
         return leads_through(loss, self.units)
 
-    def _reduce(self, run: Callable[[], None], holds_back: bool) -> None:
-        with self._gradients.setting_aside() as earlier:
+    def _reduce(self, run: Callable[[], None], skips_reduction: bool) -> None:
+        with self._gradients.stashing() as earlier:
             # A `.grad` cannot be both a reduced one and this rank's own.
-            self._held_back = holds_back and not earlier
-            self._pass.start(reduces=not self._held_back)
+            self._unreduced = skips_reduction and not earlier
+            self._pass.start(reduces=not self._unreduced)
             try:
                 run()
                 self._finish_units()
             finally:
                 self._pass.running = False
-            for holder, params in self._holders():
-                for param, local in zip(params, holder.collect(), strict=True):
+            for flat_param, params in self._flat_params():
+                for param, local in zip(params, flat_param.collect(), strict=True):
                     if local is not None and param in self._pass.sent:
                         shard = self._shards[param]
                         self._gradients.add(shard, local.to(shard.state_device, param.dtype))
@@ -147,9 +147,9 @@ class UnitEngine(WrappingEngine):
             self.drop_unused_gradients(missed)
 
     def finish_reduction(self) -> None:
-        if self._held_back:
+        if self._unreduced:
             self._rest()
-            self._reduce(self._fill_in_gradients, holds_back=False)
+            self._reduce(self._fill_in_gradients, skips_reduction=False)
 
     def _fill_in_gradients(self) -> None:
         """A unit that has a gradient on some rank is reduced on all."""
@@ -159,8 +159,8 @@ class UnitEngine(WrappingEngine):
             if unit.label in wanted:
                 unit.leave_backward()
 
-    def publish(self, shards: Sequence[Shard]) -> None:
-        super().publish(shards)
+    def sync_weights(self, shards: Sequence[Shard]) -> None:
+        super().sync_weights(shards)
         self.weights_changed()
 
     def weights_changed(self) -> None:
@@ -179,8 +179,8 @@ class UnitEngine(WrappingEngine):
         if not self.units[0].is_open and (steps.bit_count() == 1 or steps % _POOLING_PERIOD == 0):
             in_use = {param for unit in self.units if unit.awaits_backward for param in unit.slots}
             chosen = self._autocast.agree(self.ranks, in_use)
-            for holder, params in self._holders():
-                self.gather_as(holder, {index: chosen[p] for index, p in enumerate(params) if p in chosen})
+            for flat_param, params in self._flat_params():
+                self.gather_as(flat_param, {index: chosen[p] for index, p in enumerate(params) if p in chosen})
 
     # Outside training
 
@@ -205,12 +205,12 @@ class UnitEngine(WrappingEngine):
     def _gather_for_evaluation(self) -> None:
         for unit in self.units[: self._evaluated]:
             unit.unplace()
-            self._lender.place(unit, self._lender.ask(unit))
+            self._on_demand.place(unit, self._on_demand.ask(unit))
 
     def evaluation_step(self) -> AbstractContextManager[None]:
-        return self._lender.helping_afterwards() if self._in_steps else nullcontext()
+        return self._on_demand.helping_afterwards() if self._in_steps else nullcontext()
 
     @contextmanager
-    def standing_aside(self) -> Iterator[None]:
-        with super().standing_aside(), self._calls.paused():
+    def bypassed(self) -> Iterator[None]:
+        with super().bypassed(), self._calls.paused():
             yield

@@ -44,7 +44,7 @@ class Schedule:
             if not posts:  # the others are in a collective of the user's
                 return False, None
             if label.startswith(_CALL) and not chosen.startswith(_CALL):
-                self._owed, self._turns.apart = (chosen, posts), True
+                self._owed, self._turns.diverged = (chosen, posts), True
                 return False, posts
             if label.startswith(_CALL) or not chosen.startswith(_CALL):
                 raise mismatch_error(posts, _ADVICE)

@@ -21,7 +21,7 @@ from stoke_lightning.sharding.layout import Flat
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 
-class Holder(Protocol):
+class FlatParam(Protocol):
     """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
 
     layouts: list[Flat]
@@ -57,7 +57,7 @@ class Call:
 class Pass:
     """What the units of one module know of the current backward pass."""
 
-    def __init__(self, schedule: Schedule, after_writes: Callable[[list[Holder]], None]) -> None:
+    def __init__(self, schedule: Schedule, after_writes: Callable[[list[FlatParam]], None]) -> None:
         self.schedule, self.after_writes = schedule, after_writes
         self.running = False
         self.reduces = True
@@ -78,7 +78,7 @@ class Unit(Placement):
         self.name, self.label = name, "the root unit" if root else f"the unit {name!r}"
         self.root = root
         self.names: dict[Tensor, str] = {}
-        self.holders: list[tuple[Holder, list[Tensor]]] = []
+        self.flat_params: list[tuple[FlatParam, list[Tensor]]] = []
         # Whether the placed weights are the engine's own, for a training step.
         self.is_open = False
         self._pass, self._autocast = shared, autocast
@@ -105,7 +105,7 @@ class Unit(Placement):
 
     def _forget_old_copies(self) -> None:
         if self.has_changed:
-            self._pass.after_writes([holder for holder, _ in self.holders] if self.note_contents() else [])
+            self._pass.after_writes([flat_param for flat_param, _ in self.flat_params] if self.note_contents() else [])
 
     def before_rebinding(self, param: Tensor) -> None:
         self.take_edits()
@@ -121,17 +121,17 @@ class Unit(Placement):
         """Gather and place the weights, as the results of one autograd node that leads to the parameters."""
         self._forget_old_copies()
         weights = {}
-        for holder, params in self.holders:
+        for flat_param, params in self.flat_params:
             # The engine keeps its buffers, and a later pass could not use those of inference mode.
             with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
-                flats = holder.before_forward()
+                flats = flat_param.before_forward()
                 for param, flat in zip(params, flats, strict=True):
                     # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
                     # weights are copies, which nothing frees under the user's code, however long that keeps them.
                     weight = flat.view(param.shape).data
                     weights[param] = self._autocast.show(param, weight.clone() if self.root else weight)
             if self.root:
-                holder.after_forward()
+                flat_param.after_forward()
         self._anchor = None
         if torch.is_grad_enabled() and weights:
             device = next(iter(weights.values())).device
@@ -153,8 +153,8 @@ class Unit(Placement):
         dense = (t for t in found if t.layout == torch.strided and not isinstance(t, ShardedTensor))
         new = {t: t.clone() for t in dense if isinstance(t, AutocastWeight) or t.untyped_storage()._cdata in storages}
         self._free_copies()
-        for holder, _ in self.holders:
-            holder.after_forward()
+        for flat_param, _ in self.flat_params:
+            flat_param.after_forward()
         if anchor is not None and output is not None and not found:
             raise RuntimeError(
                 f"A {type(output).__name__} in which no tensor was found came from {self.label}, so backward would not "
@@ -184,8 +184,8 @@ class Unit(Placement):
             self._in_backward = True
             # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
             self._graph_task = -1 if torch.is_grad_enabled() and not self.root else torch._C._current_graph_task_id()
-            for holder, _ in () if self.root else self.holders:
-                holder.before_backward()
+            for flat_param, _ in () if self.root else self.flat_params:
+                flat_param.before_backward()
             for weight in weights.values():
                 restore_old_values(weight)
             for use in self._autocast.uses(weights):
@@ -210,10 +210,10 @@ class Unit(Placement):
         self._in_backward = False
         self.unplace()
         self._free_copies()
-        for holder, params in self.holders:
+        for flat_param, params in self.flat_params:
             grads = [self._take_gradient(param) if sends else None for param in params]
             on_host = sum(grad.nbytes for grad in grads if grad is not None and grad.is_cpu)
-            holder.after_backward(grads)
+            flat_param.after_backward(grads)
             self._pass.freed.note(on_host)
 
     def _take_gradient(self, param: Tensor) -> Tensor | None:

@@ -13,10 +13,10 @@ from stoke_lightning.engines.reduction import WindowEngine
 from stoke_lightning.engines.units.autocast import Autocast
 from stoke_lightning.engines.units.calls import Calls
 from stoke_lightning.engines.units.choice import assign_parameters
-from stoke_lightning.engines.units.lending import Lender
+from stoke_lightning.engines.units.on_demand import OnDemandGather
 from stoke_lightning.engines.units.placement import PlacedCopy
 from stoke_lightning.engines.units.schedule import Schedule
-from stoke_lightning.engines.units.unit import Holder, Pass, Unit
+from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
@@ -46,23 +46,23 @@ class WrappingEngine(WindowEngine):
         # The root comes first.
         self.units: list[Unit] = []
 
-    def hold(self, weights: list[Tensor], *, trains: bool, root: bool) -> Holder:
+    def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
         """Shard flat, whole weights of one type, which are on the device and the same on all ranks."""
         raise NotImplementedError
 
     def start(self) -> None:
-        """Called once all holders are made."""
+        """Called once all flat parameters are made."""
 
     def after_writes(self, changed: list[Any]) -> None:
-        """Within a step, the user has written to shards, on the compute stream. These holders must be gathered anew."""
+        """Within a step, the user has written to shards, on the compute stream. These must be gathered anew."""
 
     def _join_call(self, name: str) -> None:
         """Take part in the gather of a unit that only other ranks call."""
         raise NotImplementedError
 
-    def master_for(self, holder: Holder, index: int, exact: Tensor) -> Tensor | None:
+    def master_for(self, flat_param: FlatParam, index: int, exact: Tensor) -> Tensor | None:
         """The master of a shard, if it is not the shard itself. `exact` is the shard before the cast."""
-        local = holder.shards()[index]
+        local = flat_param.shards()[index]
         return exact.to(local.device) if self.casting.masters and exact.dtype != local.dtype else None
 
     @torch.no_grad()
@@ -78,9 +78,9 @@ class WrappingEngine(WindowEngine):
         self.casting = replace(self.casting, buffers=options.buffer_dtype)
 
         assigned = assign_parameters(module, options.blocks)
-        cut = {param for slots in assigned.values() for param in slots}
-        module._apply(lambda tensor: tensor if tensor in cut else tensor.to(self.ranks.device))
-        whole = [(name, param) for name, param in module.named_parameters() if param not in cut]
+        sharded = {param for slots in assigned.values() for param in slots}
+        module._apply(lambda tensor: tensor if tensor in sharded else tensor.to(self.ranks.device))
+        whole = [(name, param) for name, param in module.named_parameters() if param not in sharded]
         self.ranks.broadcast(self.synced([*whole, *module.named_buffers()]))
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
@@ -94,16 +94,16 @@ class WrappingEngine(WindowEngine):
             unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
-            self._cut(unit, exact)
+            self._shard(unit, exact)
             return_freed_memory()
         self.start()
         for unit in self.units:
-            for holder, params in unit.holders:
-                for index, (param, local) in enumerate(zip(params, holder.shards(), strict=True)):
+            for flat_param, params in unit.flat_params:
+                for index, (param, local) in enumerate(zip(params, flat_param.shards(), strict=True)):
                     shard = self._shards[param]
-                    shard.layout = holder.layouts[index]
+                    shard.layout = flat_param.layouts[index]
                     shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
-                    if (master := self.master_for(holder, index, exact.pop(param, local))) is not None:
+                    if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
         for unit in self.units:  # last, since a failure before leaves the module as it was
             for param in unit.slots:
@@ -117,12 +117,12 @@ class WrappingEngine(WindowEngine):
                 if slots_of_param := assigned[block].get(param):
                     owners = (owner for owner, _ in slots_of_param)
                     self._autocast.watch(self._shards[param], owners, role=(type(block), name))
-        self._lender = Lender(self.units, self.ledger, keeps_fetched=options.fits_on_host)
-        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._schedule, self._lender)
+        self._on_demand = OnDemandGather(self.units, self.ledger, keeps_fetched=options.fits_on_host)
+        self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._schedule, self._on_demand)
         self.until_release.callback(self._calls.remove)
         self._calls.install()
 
-    def _cut(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
+    def _shard(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
         for param in unit.slots:
             kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
@@ -131,14 +131,14 @@ class WrappingEngine(WindowEngine):
             for param in params:
                 page_out(param)
             self.ranks.broadcast(weights)
-            holder = self.hold([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
-            unit.holders.append((holder, params))
-            for param, weight, layout in zip(params, weights, holder.layouts, strict=True):
+            flat_param = self.shard_flat([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
+            unit.flat_params.append((flat_param, params))
+            for param, weight, layout in zip(params, weights, flat_param.layouts, strict=True):
                 if weight.dtype != dtype and self.casting.masters:
                     exact[param] = layout.take(weight).to("cpu", copy=True)
 
-    def _holders(self) -> Iterator[tuple[Holder, list[Tensor]]]:
-        return (pair for unit in self.units for pair in unit.holders)
+    def _flat_params(self) -> Iterator[tuple[FlatParam, list[Tensor]]]:
+        return (pair for unit in self.units for pair in unit.flat_params)
 
     def build_view(self) -> ShardView:
         return ShardView(self._shards.values(), self.ledger, self.casting, whole_gradients=False)
@@ -146,15 +146,15 @@ class WrappingEngine(WindowEngine):
     def release(self) -> None:
         for unit in self.units:
             unit.unplace()
-            unit.holders = []
+            unit.flat_params = []
             for param in unit.slots:
                 param.value.copy = None  # type: ignore[attr-defined]
         self._autocast.forget()
         self._pass.calls = []
-        self._lender.forget()
+        self._on_demand.forget()
         super().release()
 
-    def left_alone(self) -> None:
+    def after_lone_unwrap(self) -> None:
         warnings.warn(
             "Other ranks did not stop with this one, so its module could not be made whole, and is left on the "
             "meta device. Resume from a checkpoint.",

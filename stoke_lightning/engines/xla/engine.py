@@ -11,9 +11,9 @@ class XLAEngine(Engine):
     """The one rank holds every tensor whole. Under SPMD, the compiler adds the reductions between devices."""
 
     def after_step(self) -> None:
-        runtime.cut()
+        runtime.mark_step()
 
     @contextmanager
     def evaluation_step(self) -> Iterator[None]:
         yield
-        runtime.cut()
+        runtime.mark_step()

@@ -30,7 +30,7 @@ def move_module(module: nn.Module, device: torch.device) -> None:
 
 
 def split_batch(batch: Any, devices: int) -> None:
-    """Deal out the first dimension of each tensor."""
+    """Shard the first dimension of each tensor."""
     from torch_xla.distributed import spmd
 
     mesh = spmd.Mesh(list(range(devices)), (devices,), ("batch",))

@@ -1,4 +1,4 @@
-"""XLA's runtime, of which a process has one: its devices, its graph cuts and its random state."""
+"""XLA's runtime, of which a process has one: its devices, its graphs and its random state."""
 
 import os
 import zlib
@@ -32,11 +32,11 @@ def start(kind: str, devices: list[torch.device]) -> None:
         torch._register_device_module("xla", _DeviceModule)
 
 
-def cut() -> None:
-    """Run the operations that were recorded since the last cut, without waiting for them."""
+def mark_step() -> None:
+    """Run the operations that were recorded since the last call, without waiting for them."""
     import torch_xla
 
-    # XLA would reseed here. Then the random numbers would depend on the count of cuts, which a resume changes.
+    # XLA would reseed here. Then the random numbers would depend on the count of these calls, which a resume changes.
     state = _DeviceModule.get_rng_state()
     torch_xla.sync()
     _DeviceModule.set_rng_state(state)
@@ -60,7 +60,7 @@ class _DeviceModule:
     def synchronize(device: object = None) -> None:
         from torch_xla.core import xla_model
 
-        cut()
+        mark_step()
         xla_model.wait_device_ops()
 
     @staticmethod

@@ -16,14 +16,14 @@ from stoke_lightning.distributed.places import by_rank, users_place
 
 T = TypeVar("T")
 
-# Every roll call has the same size, so that any two of them can meet.
+# Every rank agreement has the same size, so that any two of them can meet.
 _VALUES = 12
 _NO_REQUEST = 2**62
 LAST_TURN = 2**40
 
 
-class Favour(IntEnum):
-    """Work that one rank may need when the others do not know it. They join in from whichever roll call they reach."""
+class RequestKind(IntEnum):
+    """Work that one rank may need when the others do not know it. They join in from their next agreement."""
 
     STEP_LOGS = 0
     LATE_LOGS = 1
@@ -43,71 +43,71 @@ class Request(NamedTuple):
 class Listener(Protocol):
     """Has state that must be the same on all ranks."""
 
-    def before_roll_call(self) -> int:
+    def before_agreement(self) -> int:
         """A digest of that state."""
 
-    def after_roll_call(self, agreed: bool) -> None:
+    def after_agreement(self, agreed: bool) -> None:
         """All ranks are here."""
 
 
-class RollCall:
+class Agreement:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.group, self.timeout = group, timeout
         self._listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
         self._numbers = count()
         self.rank, self.size = group.rank(), group.size()
-        self.helpers: dict[Favour, Callable[[Request], None]] = {}
+        self.handlers: dict[RequestKind, Callable[[Request], None]] = {}
 
     def listen(self, listener: Listener) -> Callable[[], object]:
         """Returns a function that ends it."""
         self._listeners[number := next(self._numbers)] = listener
         return lambda: self._listeners.pop(number, None)
 
-    def meet(self, call: str, *values: int, detail: str = "", advice: str = "") -> list[int]:
+    def agree_on(self, call: str, *values: int, detail: str = "", advice: str = "") -> list[int]:
         """Wait until every rank is in `call`. Returns the largest of each value. `detail` may differ between ranks."""
         while True:
             same, request, largest = self._round(call, _NO_REQUEST, values)
             if request != _NO_REQUEST:
-                self._help(request, mine=False, unanimous=False)
+                self._handle(request, mine=False, unanimous=False)
             elif same:
                 return largest
             else:
                 calls = self.gather(f"in {call}{detail}, at {users_place()}")
                 raise RuntimeError(
-                    f"The ranks have come apart, and would wait for each other. {by_rank(dict(enumerate(calls)))} "
+                    f"Collective mismatch: the ranks would wait for each other. {by_rank(dict(enumerate(calls)))} "
                     f"Every rank must make the same calls, in the same order.{advice}"
                 )
 
-    def ask(self, favour: Favour, turn: int = 0, variant: object = "") -> bool:
-        """Have all ranks run that favour's helper, lower turns first. Returns whether all asked for the same."""
-        mine, call = turn * len(Favour) + favour, f"the exchange of {favour.name.lower().replace('_', ' ')}"
+    def request(self, kind: RequestKind, turn: int = 0, variant: object = "") -> bool:
+        """Have all ranks run that request's handler, lower turns first. Returns whether all asked for the same."""
+        mine, call = turn * len(RequestKind) + kind, f"the exchange of {kind.name.lower().replace('_', ' ')}"
         while True:
             same, request, _ = self._round(call, mine, (), f"{mine} {variant}")
-            self._help(request, mine=request == mine, unanimous=same)
+            self._handle(request, mine=request == mine, unanimous=same)
             if request == mine:
                 return same
 
     def gather(self, value: T) -> list[T]:
-        """Only right after a roll call, which has shown that all ranks are here."""
+        """Only right after a rank agreement, which has shown that all ranks are here."""
         values: list[Any] = [None] * self.size
         with self._waiting_in("an exchange of values"):
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def _help(self, request: int, mine: bool, unanimous: bool) -> None:
-        turn, favour = divmod(request, len(Favour))
-        if helper := self.helpers.get(Favour(favour)):
-            helper(Request(turn, mine, unanimous))
+    def _handle(self, request: int, mine: bool, unanimous: bool) -> None:
+        turn, kind = divmod(request, len(RequestKind))
+        if handler := self.handlers.get(RequestKind(kind)):
+            handler(Request(turn, mine, unanimous))
 
     def _round(self, call: str, request: int, values: tuple[int, ...], more: str = "") -> tuple[bool, int, list[int]]:
         code = zlib.crc32((call + more).encode())
         listeners = list(self._listeners.values())
-        state = sum(listener.before_roll_call() for listener in listeners) % _NO_REQUEST
+        state = sum(listener.before_agreement() for listener in listeners) % _NO_REQUEST
         with self._waiting_in(call):
             numbers = [code, -code, state, -state, -request, *values, *[0] * (_VALUES - len(values))]
             highest, lowest, most, least, first, *largest = self._largest(numbers)
         for listener in listeners:
-            listener.after_roll_call(agreed=most == -least)
+            listener.after_agreement(agreed=most == -least)
         return highest == -lowest, -first, largest[: len(values)]
 
     def _largest(self, numbers: list[int]) -> list[int]:

@@ -15,7 +15,7 @@ _UNIT, _HELP = "unit ", "help"
 _HELPERS_PATIENCE = 5
 
 
-class Lender:
+class OnDemandGather:
     """All ranks gather each unit that one of them asks for. Where they cannot, a rank fetches its unit alone."""
 
     def __init__(self, units: Sequence[Unit], ledger: Ledger, *, keeps_fetched: bool) -> None:
@@ -33,7 +33,7 @@ class Lender:
         turns = self._ledger.turns
         wishes = turns.take(wish, self._ledger.weights, patience=patience)
         if wishes is None or not all(its.startswith((_UNIT, _HELP)) for its in wishes):
-            turns.apart = True
+            turns.diverged = True
             return None
         return [self._units[n] for n in sorted({int(its.removeprefix(_UNIT)) for its in wishes if its != _HELP})]
 
