@@ -14,7 +14,6 @@ from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
 from stoke_lightning.precision.true import TruePrecision
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
-from stoke_lightning.strategies.checkpointing import saving
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
 from stoke_lightning.strategies.dp import StokeDPStrategy
@@ -89,7 +88,7 @@ def register() -> None:
         StrategyRegistry.register(name, strategy, description=description, override=True)
     internals.extend_trainer(_resolve, check_pair, StokePrecision)
     hooks.install()
-    around_saves(hooks.saving, saving)
+    around_saves()
     load_into_compiled_parts()
 
 

@@ -15,10 +15,10 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.optim.step import OptimizerStep
-from stoke_lightning.precision.base import StokePrecision, ranks_of
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.run import ranks_of, run_of
 from stoke_lightning.utils.patterns import Patterns, listing
 from stoke_lightning.utils.settings import integer
 
@@ -27,9 +27,8 @@ _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 def engine_of(trainer: Trainer, asker: object) -> Engine:
     """The engine of the current run. Where Lightning runs alone, a default one that only describes the module."""
-    precision = trainer.precision_plugin
-    if isinstance(precision, StokePrecision) and precision.run.engine is not None:
-        return precision.run.engine
+    if (run := run_of(trainer)) is not None and run.engine is not None:
+        return run.engine
     if not holds_whole_module(trainer.strategy):
         raise ValueError(
             f"{type(asker).__name__} cannot see how {type(trainer.strategy).__name__} shards the weights. Use a Stoke "
@@ -79,8 +78,7 @@ def peers_of(trainer: Trainer) -> Peers:
 
 
 def step_of(trainer: Trainer) -> OptimizerStep | None:
-    precision = trainer.precision_plugin
-    return precision.run.step if isinstance(precision, StokePrecision) else None
+    return run.step if (run := run_of(trainer)) else None
 
 
 def prepare_gradients(trainer: Trainer, optimizer: Optimizer) -> None:

@@ -13,7 +13,7 @@ from stoke_lightning.callbacks.common import engine_of, is_due, period_of, prepa
 from stoke_lightning.callbacks.compression.weight_compression import uncompressed
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.hooks import loss_scale_left
+from stoke_lightning.trainer.callbacks import loss_scale_left
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import integer
 

@@ -11,7 +11,7 @@ from stoke_lightning.own_loop.helpers import ParamNormalize, unrolled_print
 from stoke_lightning.own_loop.losses import LossTracker
 from stoke_lightning.own_loop.run import LoopRun
 from stoke_lightning.own_loop.status import StokeStatus
-from stoke_lightning.precision.run import as_stock_scaler
+from stoke_lightning.trainer.state import as_stock_scaler
 from stoke_lightning.utils.settings import integer
 
 Loss = Tensor | Sequence[Tensor]

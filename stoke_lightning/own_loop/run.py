@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from stoke_lightning.engines.base import engine_running
 from stoke_lightning.optim.optimizers import needs_closure
 from stoke_lightning.own_loop.configs import ClipGradConfig, ClipGradNormConfig
-from stoke_lightning.precision.base import ranks_of
 from stoke_lightning.sharding.shards import Shard, put_grad
 from stoke_lightning.strategies.base import StokeStrategy, refuse_a_sharded_module
 from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.run import ranks_of
 
 # In the order of their making, which all ranks share.
 _RUNS: list["ref[LoopRun]"] = []
@@ -42,7 +42,8 @@ class LoopRun:
         # Whether a forward pass awaits its backward.
         self._in_step = False
         self._evaluation: ExitStack | None = None
-        with ExitStack() as until:
+        self.state = self.precision.new_run(strategy, fitting=True)
+        with self.state.until_teardown as until:
             self._start(model, make_optimizer, until)
             self._until_closed = until.pop_all()
         _RUNS.append(ref(self, _RUNS.remove))
@@ -63,10 +64,9 @@ class LoopRun:
         until.push(lambda failure, *_: engine.unwrap(together=failure is None))
         engine.wrap(model, [self.optimizer], precision.casting)
         precision.use_device(ranks.device, until)
-        precision.run.engine, precision.run.fitting = engine, True
+        self.state.engine = engine
         options = replace(strategy.step_options, by_hand=True)
-        self.step = precision.run.begin_training(strategy, precision.scaler, options, continues=False)
-        until.callback(self.step.close)
+        self.step = self.state.start_training(precision.scaler, options, continues=False)
         self._per_loss = precision.scaler is not None and precision.scaler.per_loss
         self._has_statistics = any(getattr(inner, "track_running_stats", False) for inner in model.modules())
 

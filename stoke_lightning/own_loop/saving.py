@@ -16,8 +16,8 @@ from stoke_lightning.distributed.statistics import dense
 from stoke_lightning.own_loop.losses import LossTracker
 from stoke_lightning.own_loop.run import LoopRun
 from stoke_lightning.sharding.shards import Shard, gradients
-from stoke_lightning.strategies.checkpointing import naming_the_file
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.state import load_optimizer_states, load_section, naming_the_file, save_section
 
 _KEY = "loop"
 
@@ -36,7 +36,7 @@ def save(run: LoopRun, losses: LossTracker, path: str, extras: dict[str, Any] | 
         }
         section = section_to_write(checkpoint)
         section[_KEY] = {"losses": losses.state_dict(), **(_window(run) if run.position else {})}
-        run.precision.run.save_section(checkpoint)
+        save_section(run.state, checkpoint)
         if extras is not None:
             section["extras"] = extras
         plugin.save_checkpoint(checkpoint, path)
@@ -78,8 +78,8 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
     with naming_the_file(path):
         run.strategy.load_model_state_dict(checkpoint, strict)
         run.engine.weights_changed()
-        run.precision.run.load_optimizer_states({"optimizer_states": [], **checkpoint}, strict)
-    run.precision.run.load_section(checkpoint)
+        load_optimizer_states(run.state, [run.optimizer], {"optimizer_states": [], **checkpoint}, strict)
+    load_section(run.state, checkpoint)
     run.position, run.carried_overflow = state.get("position", 0), state.get("overflow", False)
     for shard in run.engine.view.of(run.optimizer):
         saved = state.get("gradients", {}).get(shard.name)

@@ -159,7 +159,7 @@ class Stoke(Reporting):
     def reset_tracking(self) -> None:
         """Set the step counts, the place in the window and all losses to 0. The gradients stay."""
         self._run.position = 0
-        self._run.precision.run.set_counts({"backward_steps": 0, "optimizer_steps": 0, "skipped_steps": 0})
+        self._run.state.set_counts({"backward_steps": 0, "optimizer_steps": 0, "skipped_steps": 0})
         self._losses.load_state_dict(None)
 
     def barrier(self) -> None:

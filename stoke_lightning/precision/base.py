@@ -10,21 +10,23 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import ParallelStrategy, Strategy
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stoke_lightning.distributed.ranks import Ranks, TorchRanks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.precision.cpu_autocast import fp32_operations
-from stoke_lightning.precision.run import Run
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.callbacks import has_hooks_within_the_step
-from stoke_lightning.trainer.loss_weights import follow_loss_weights
+from stoke_lightning.trainer.loops.epoch import hold_schedulers
+from stoke_lightning.trainer.loops.optimization import own_the_optimization
+from stoke_lightning.trainer.patches import specialize
+from stoke_lightning.trainer.run import Run, ranks_of
+from stoke_lightning.trainer.state import SavesMasters, load_section, save_section
 
 
 def product_type(precision: str) -> torch.dtype:
@@ -33,18 +35,8 @@ def product_type(precision: str) -> torch.dtype:
     return {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}.get(kind, torch.float32)
 
 
-def ranks_of(strategy: Strategy) -> Ranks:
-    """The collectives of a strategy that runs on one device or on `torch.distributed`."""
-    if not isinstance(strategy, ParallelStrategy):
-        return Ranks(strategy.root_device)
-    return TorchRanks(strategy.root_device, getattr(strategy, "agreement", lambda: None)())
-
-
 class StokePrecision(Precision):
-    """fp32 training. A subclass states how it differs, through the attributes below.
-
-    Lightning calls the precision plugin under every strategy, so the current run is kept here.
-    """
+    """fp32 training. A subclass states how it differs, through the attributes below."""
 
     # The name that reports show. `precision` stays the nearest of Lightning's strings, which other code may read.
     name = "32-true"
@@ -60,7 +52,6 @@ class StokePrecision(Precision):
         self._device_type = "cpu"
         self._arrived_half = False
         self._loss_index = 0
-        self._cleanup: ExitStack | None = None
 
     # Starting and ending a run
 
@@ -74,20 +65,22 @@ class StokePrecision(Precision):
             self._arrived_half = True
             internals.set_dtype(module, torch.float32)
 
-    def start(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> ExitStack:
-        """Have the engine wrap the module. What is put on the returned stack is undone by `teardown`."""
-        module = trainer.lightning_module
-        self._cleanup = cleanup = ExitStack()
+    def new_run(self, strategy: Strategy, *, fitting: bool) -> Run:
+        self.run = Run(strategy, self.run, fitting=fitting)
+        return self.run
+
+    def wrap(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
+        """Have the engine wrap the module, until the teardown."""
+        module, run, until = trainer.lightning_module, self.run, self.run.until_teardown
         # Evaluating must not round the user's weights, whatever the level says about masters.
-        casting = self.casting if trainer.state.fn == TrainerFn.FITTING else replace(self.casting, masters=True)
-        cleanup.callback(lambda: engine.unwrap(together=not trainer.interrupted))
+        casting = self.casting if run.fitting else replace(self.casting, masters=True)
+        until.callback(lambda: engine.unwrap(together=not trainer.interrupted))
         engine.wrap(module, optimizers, casting)
-        self.run.engine, self.run.fitting = engine, trainer.state.fn == TrainerFn.FITTING
+        run.engine = engine
         if engine.casting.weights is not None:
-            cleanup.callback(internals.set_dtype, module, module.dtype)  # type: ignore[arg-type]
+            until.callback(internals.set_dtype, module, module.dtype)  # type: ignore[arg-type]
             internals.set_dtype(module, engine.casting.weights)
-        self.use_device(engine.ranks.device, cleanup)
-        return cleanup
+        self.use_device(engine.ranks.device, until)
 
     def use_device(self, device: torch.device, until: ExitStack) -> None:
         self._device_type = device.type
@@ -95,18 +88,14 @@ class StokePrecision(Precision):
             until.enter_context(fp32_operations(self.cpu_fp32_operations))
 
     def start_training(self, trainer: Trainer, options: StepOptions) -> None:
-        assert self.run.engine is not None and self._cleanup is not None
         by_hand = not trainer.lightning_module.automatic_optimization
         options = replace(options, by_hand=by_hand, users_code=has_hooks_within_the_step(trainer))
-        step = self.run.begin_training(trainer.strategy, self.scaler, options, continues=trainer.global_step > 0)
-        self._cleanup.callback(step.close)
-        internals.hold_schedulers(trainer, lambda: bool(step.last_skipped), until=self._cleanup)
-        follow_loss_weights(trainer, step, until=self._cleanup)
+        step = self.run.start_training(self.scaler, options, continues=trainer.global_step > 0)
+        own_the_optimization(trainer, self.run.until_teardown)
+        hold_schedulers(trainer, lambda: bool(step.last_skipped), self.run.until_teardown)
 
     def teardown(self) -> None:
-        cleanup, self._cleanup = self._cleanup, None
-        if cleanup is not None:
-            cleanup.close()
+        self.run.until_teardown.close()
 
     # Lightning's own strategies start a run through these two hooks. They reduce gradients themselves, so the engine
     # is the default one.
@@ -114,11 +103,12 @@ class StokePrecision(Precision):
     def convert_module(self, module: nn.Module) -> nn.Module:
         assert isinstance(module, LightningModule)
         strategy = module.trainer.strategy
+        run = self.new_run(strategy, fitting=module.trainer.state.fn == TrainerFn.FITTING)
         self.prepare_module(module)
         strategy.model_to_device()
-        cleanup = self.start(module.trainer, Engine(ranks_of(strategy)), [])
+        self.wrap(module.trainer, Engine(ranks_of(strategy)), [])
         if self.casting.weights is not None:
-            cleanup.enter_context(self.run.checkpointing_for(strategy))
+            specialize(strategy, SavesMasters, run.until_teardown)
         return module
 
     def connect(
@@ -193,10 +183,10 @@ class StokePrecision(Precision):
     # Checkpoints. `state_dict` stays empty: Lightning files it under the class name, where no other precision looks.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.run.save_section(checkpoint)
+        save_section(self.run, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.run.load_section(checkpoint)
+        load_section(self.run, checkpoint)
 
 
 def _plain(optimizer: Optimizer) -> Optimizer:

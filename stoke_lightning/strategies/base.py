@@ -3,11 +3,15 @@
 import importlib.util
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -18,17 +22,25 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
+from torch.optim import Optimizer
 
+from stoke_lightning.checkpoint.exchange import with_deferred_shards
+from stoke_lightning.checkpoint.peers import Peers
+from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.meta import Blanks
+from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
-from stoke_lightning.precision.base import StokePrecision, ranks_of
-from stoke_lightning.strategies.checkpointing import CheckpointingStrategy
-from stoke_lightning.trainer import internals
+from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.trainer import internals, state
 from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
-from stoke_lightning.trainer.empty_batches import EmptyBatches
-from stoke_lightning.trainer.loaders import Loaders, keep_the_run_from_workers
+from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.checkpoints import given_checkpoint_io, refuse_links_to_unfinished_saves
+from stoke_lightning.trainer.loops import own_the_loops
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.run import Run, ranks_of
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import flag, norm_order
 
@@ -69,20 +81,19 @@ def refuse_a_sharded_module(module: torch.nn.Module) -> None:
             )
 
 
-class StokeStrategy(CheckpointingStrategy):
+class StokeStrategy(Strategy):
     """A subclass also derives from the Lightning strategy that starts its processes, and supplies `make_engine`."""
 
     strategy_name: str
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
     pad_evaluation = False
-    # These two exist during a run.
-    _loaders: Loaders
-    _empty_batches: EmptyBatches
+    # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
+    saves_together = False
+    _loaded_path: str | Path | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.until_teardown = ExitStack()
         self._evaluation = ExitStack()
         self._blanks = Blanks()
 
@@ -139,10 +150,39 @@ class StokeStrategy(CheckpointingStrategy):
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         """Change layers of the plain module for one `fit`."""
 
+    # What one rank does without the others
+
+    def agree_on(self, call: str, *values: int, detail: str = "") -> list[int] | None:
+        """Before a collective, check that all ranks are in `call`. Returns the largest values, if it has checked."""
+        return None
+
+    def host_group(self, purpose: str) -> dist.ProcessGroup | None:
+        """A gloo group of all ranks, or None if there is one rank. Every rank must call it."""
+        return None
+
+    def agreement(self) -> Agreement | None:
+        """None if there is one rank. Every rank must call it."""
+        return None
+
+    def peers(self) -> Peers:
+        """The ranks that save together."""
+        return Peers(self.host_group("checkpoints"))
+
+    # The run
+
+    @property
+    def stoke_precision(self) -> StokePrecision:
+        assert isinstance(self.precision_plugin, StokePrecision)
+        return self.precision_plugin
+
+    @property
+    def run(self) -> Run:
+        return self.stoke_precision.run
+
     @property
     def engine(self) -> Engine:
-        assert self.stoke_precision.run.engine is not None
-        return self.stoke_precision.run.engine
+        assert self.run.engine is not None
+        return self.run.engine
 
     # Setting up and tearing down
 
@@ -153,14 +193,13 @@ class StokeStrategy(CheckpointingStrategy):
 
     def start_run(self, trainer: Trainer) -> None:
         """Before the users' `setup` hooks, which may ask for the loaders."""
-        for callback in internals.callbacks_of(trainer) if trainer.state.fn == TrainerFn.FITTING else ():
+        run = self.stoke_precision.new_run(self, fitting=trainer.state.fn == TrainerFn.FITTING)
+        for callback in internals.callbacks_of(trainer) if run.fitting else ():
             if reason := self.refuses_callback(callback):
                 raise ValueError(f"{type(callback).__name__} cannot run under {self.strategy_name!r}: {reason}")
-        until = self.until_teardown
-        loaders, empty = Loaders(trainer, self.pad_evaluation, until), EmptyBatches(trainer, until)
-        until.enter_context(overriding(self, _loaders=loaders, _empty_batches=empty))
-        keep_the_run_from_workers(trainer, until)
-        correct_callbacks(trainer, until)
+        run.choose_samplers(trainer, self.pad_evaluation)
+        correct_callbacks(trainer, run.until_teardown)
+        own_the_loops(trainer, run)
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.lightning_module is not None
@@ -172,36 +211,32 @@ class StokeStrategy(CheckpointingStrategy):
             self._blanks.initialise(module)
             precision.prepare_module(module)
         self.model_to_device()
-        if trainer.state.fn != TrainerFn.FITTING:
-            precision.start(trainer, self.make_evaluation_engine(ranks, module), [])
+        if not self.run.fitting:
+            precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])
             return
-        self.follow(trainer, self._loaders, self.until_teardown)
-        self.prepare_layers(ranks, self.until_teardown)
+        refuse_links_to_unfinished_saves(trainer)
+        self.run.follow_position(trainer)
+        self.prepare_layers(ranks, self.run.until_teardown)
         self.setup_optimizers(trainer)
         internals.optimizers_to_device(self.optimizers, self.root_device)
-        precision.start(trainer, self.make_engine(ranks, module), self.optimizers)
+        precision.wrap(trainer, self.make_engine(ranks, module), self.optimizers)
         precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
+        if internals.layer_sync(self) is not None:
+            self.run.lockstep.watch_batchnorm(module, self.run.until_teardown)
 
     def _allocate(self) -> None:
         assert self.lightning_module is not None
         self._blanks.allocate(self.lightning_module, self.host_tensor)
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self._allocate()
-        with self.building():
-            super().load_model_state_dict(checkpoint, strict)
-
     def teardown(self) -> None:
         self.model = self.lightning_module
         self._evaluation.close()
-        # First, since gathering the masters needs the module on its device.
-        with self.until_teardown:
-            self.precision_plugin.teardown()
+        self.precision_plugin.teardown()  # first, since gathering the masters needs the module on its device
         module = self.lightning_module
-        # Lightning moves the module to the CPU, which fails for one that an exception left on the meta device.
-        hollow = module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
-        with overriding(module, cpu=lambda: module) if hollow else nullcontext():
+        with ExitStack() as until:
+            if module is not None and any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+                Patch.MODULE_TO_CPU.on(module, lambda _: module, until)
             super().teardown()
 
     # Running steps
@@ -220,13 +255,10 @@ class StokeStrategy(CheckpointingStrategy):
         # Lightning reaches `training_step` through a wrapper by replacing `forward`, and leaves a bound method there.
         with nullcontext() if self.model is module else overriding(module, forward=module.forward):
             output = super().training_step(*args, **kwargs)
-        if module.automatic_optimization and not self.keeps_batch(has_loss=output is not None):
+        if module.automatic_optimization and not self.run.lockstep.keeps_batch(output is not None, self.engine):
             output = None
         self.engine.after_forward(backward_follows=module.automatic_optimization and output is not None)
         return output
-
-    def keeps_batch(self, has_loss: bool) -> bool:
-        return has_loss
 
     def _refresh_wrapper(self) -> None:
         self.engine.refresh_wrapper()
@@ -268,3 +300,64 @@ class StokeStrategy(CheckpointingStrategy):
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluating
     on_validation_end = on_test_end = on_predict_end = _stop_evaluating
+
+    # Checkpoints
+
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        given = given_checkpoint_io(self)
+        if given is None:
+            self.checkpoint_io = given = StokeCheckpointIO()
+        elif isinstance(given, AsyncCheckpointIO):
+            given.checkpoint_io = StokeCheckpointIO()  # which it takes only if it has none
+        return given
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, plugin: CheckpointIO) -> None:
+        vars(Strategy)["checkpoint_io"].fset(self, plugin)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return with_plain_keys(state.module_state(self.run, self))
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return state.optimizer_state(self.run, optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        section_to_write(checkpoint)  # a file of weights alone carries the format version too
+        if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
+            checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
+        checkpoint = with_deferred_shards(checkpoint)
+        save = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
+        if not self.saves_together:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif isinstance(self.checkpoint_io, StokeCheckpointIO):
+            save()
+        else:
+            self.peers().first(save)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only=weights_only is not False)
+        section_to_read(checkpoint, source=str(checkpoint_path))
+        self._loaded_path = checkpoint_path
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._allocate()
+        with self.building(), state.naming_the_file(self._loaded_path):
+            if "state_dict" not in checkpoint:
+                raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
+            assert self.lightning_module is not None
+            # In place, since `WeightAveraging` loads both of these itself.
+            edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
+            for key in edited.keys() & {"state_dict", "current_model_state"}:
+                edited[key] = with_keys_of(self.lightning_module, edited[key])
+            state.load_module_state(self.run, self, edited, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        with state.naming_the_file(self._loaded_path):
+            state.load_optimizer_states(self.run, self.optimizers, checkpoint)
+
+    def finish_loading(self) -> None:
+        self._loaded_path = None
+        if isinstance(self.checkpoint_io, StokeCheckpointIO):
+            self.checkpoint_io.finish_loading()

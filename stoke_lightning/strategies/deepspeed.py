@@ -18,13 +18,13 @@ from stoke_lightning.engines.deepspeed.config import STAGE_3_SIZES, agree, check
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
 from stoke_lightning.strategies.base import require
-from stoke_lightning.strategies.sharding import UnitStrategy
+from stoke_lightning.strategies.sharding import ShardingStrategy
 from stoke_lightning.utils.settings import checked, integer
 
 _INSTALL = 'pip install "deepspeed>=0.19.8,<0.20"'
 
 
-class StokeDeepSpeedStrategy(UnitStrategy):
+class StokeDeepSpeedStrategy(ShardingStrategy):
     """DeepSpeed, with ZeRO stage 0 (everything on every rank), 1 (optimizer state), 2 (gradients) or 3 (weights).
 
     Args:

@@ -1,26 +1,33 @@
-"""The base of the strategies that run on `torch.distributed`: how they start, and the settings that they share."""
+"""The base of the strategies that run on `torch.distributed`: their settings, their start and their collectives."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 import torch.multiprocessing
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 
 from stoke_lightning.distributed import batchnorm
-from stoke_lightning.distributed.agreement import Agreement
+from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, Request, RequestKind
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.strategies.base import parse_step_options, steps_by_hand
-from stoke_lightning.strategies.guarded import GuardedStrategy
-from stoke_lightning.strategies.process_group import ProcessGroupSettings
+from stoke_lightning.strategies.base import StokeStrategy, parse_step_options, steps_by_hand
+from stoke_lightning.strategies.launch.process_group import ProcessGroupSettings
 from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.ranks.launcher import return_worker_results
+from stoke_lightning.trainer.ranks.lockstep import PADDING_ADVICE
+from stoke_lightning.trainer.run import ranks_of
 from stoke_lightning.utils.settings import checked, choice, flag, optional_flag
 
+T = TypeVar("T")
 
-class DistributedStrategy(GuardedStrategy):
+
+class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
     """Lightning's `DDPStrategy` supplies the launchers and the cluster detection.
 
     Args:
@@ -110,3 +117,84 @@ class DistributedStrategy(GuardedStrategy):
             until.callback(batchnorm.desynchronise, batchnorm.synchronise(self.lightning_module, ranks))
         elif sync is not None:
             sync.apply(self.lightning_module)  # `DDPStrategy.teardown` reverts it
+
+    # A run
+
+    @property
+    def on_one_machine(self) -> bool:
+        return self.num_nodes == 1 and self.world_size == self.num_processes
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        return_worker_results(self)
+
+    def start_run(self, trainer: Trainer) -> None:
+        super().start_run(trainer)
+        if (agreement := self.agreement()) is not None:
+            self.run.join_ranks(trainer, self.on_one_machine, self.allow_skipped_batches)
+            agreement.handlers[RequestKind.EVALUATION_STEP] = self._serve_all_gathers
+
+    @contextmanager
+    def evaluation_step(self) -> Iterator[None]:
+        if self.engine.evaluates_together and (agreement := self.agreement()) is not None:
+            agreement.request(RequestKind.EVALUATION_STEP, LAST_TURN)
+        with super().evaluation_step():
+            yield
+
+    def _serve_all_gathers(self, request: Request) -> None:
+        if not request.mine:  # this rank is out of batches
+            with self.engine.evaluation_step():
+                pass
+
+    def on_train_end(self) -> None:
+        self.agree_on("the end of training")
+        super().on_train_end()
+
+    def on_exception(self, exception: BaseException) -> None:
+        """Not `DDPStrategy`'s, which would rewrite some errors to recommend its own settings."""
+        if self.run.failures is not None:
+            self.run.failures.report(exception)
+
+    # Collectives. Each first checks that all ranks are in it, so a mismatch is an error and not a hang.
+
+    def agree_on(self, call: str, *values: int, detail: str = "") -> list[int] | None:
+        if self.run.lockstep.in_step or (agreement := self.agreement()) is None:
+            return None
+        module, failures = self.lightning_module, self.run.failures
+        trainer = None if module is None else internals.trainer_of(module)
+        if trainer is not None and trainer.interrupted and not (failures or ranks_of(self)).all_failed():
+            raise RuntimeError(f"{call} needs all ranks, and they did not fail together. Resume from a checkpoint.")
+        evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
+        advice = PADDING_ADVICE if evaluating and not self.pad_evaluation else ""
+        return agreement.agree_on(call, *values, detail=detail, advice=advice)
+
+    def barrier(self, name: str | None = None) -> None:
+        met = self.agree_on("`barrier`", detail=f" ({name})" if name else "")
+        if met is None or self.root_device.type != "cpu":
+            super().barrier(name)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        # Lightning's timers broadcast a bool for each batch, which the rank agreement can carry.
+        is_flag = self.global_rank == src and isinstance(obj, bool)
+        met: Any = self.agree_on("`broadcast`", is_flag, is_flag and bool(obj))
+        return met[1] == 1 if met and met[0] else super().broadcast(obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        met = self.agree_on("a callback's decision", bool(decision), not decision)
+        if met is None:
+            return super().reduce_boolean_decision(decision, all)
+        return not met[1] if all else bool(met[0])
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if group is None and isinstance(tensor, Tensor):
+            self.agree_on(f"`reduce` of {_outline(tensor)}")
+        return super().reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group in (None, dist.group.WORLD):
+            self.agree_on(f"`all_gather` of {_outline(tensor)}")
+        return super().all_gather(tensor, group, sync_grads)
+
+
+def _outline(tensor: Tensor) -> str:
+    return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"

@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule
 from stoke_lightning.engines.units.engine import UnitEngine
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.sharding import UnitStrategy
+from stoke_lightning.strategies.sharding import ShardingStrategy
 from stoke_lightning.utils.settings import checked, flag, optional_dtype
 
 
-class FullyShardedStrategy(UnitStrategy):
+class FullyShardedStrategy(ShardingStrategy):
     """Weights, gradients and optimizer state are all sharded (ZeRO stage 3).
 
     Args:

@@ -17,7 +17,7 @@ from stoke_lightning.engines.horovod import BUILD_HOROVOD
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.base import require
 from stoke_lightning.strategies.distributed import DistributedStrategy
-from stoke_lightning.strategies.horovodrun import HorovodrunEnvironment
+from stoke_lightning.strategies.launch.horovodrun import HorovodrunEnvironment
 from stoke_lightning.utils.settings import checked, choice, flag, positive
 
 

@@ -21,7 +21,7 @@ from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked, flag, optional_flag, strings
 
 
-class UnitStrategy(DistributedStrategy):
+class ShardingStrategy(DistributedStrategy):
     """Shards weights, and gathers one unit at a time.
 
     Args:

@@ -18,8 +18,8 @@ from stoke_lightning.engines.xla.normalising import correct_norms
 from stoke_lightning.modules.casting import refuse_overlapping_parameters
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.base import parse_step_options, require
+from stoke_lightning.strategies.launch.xla_accelerator import XLAHostAccelerator, choose_accelerator
 from stoke_lightning.strategies.one_process import OneProcessStrategy
-from stoke_lightning.strategies.xla_accelerator import XLAHostAccelerator, choose_accelerator
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.callbacks import averages_weights
 from stoke_lightning.utils.settings import checked
@@ -104,9 +104,9 @@ class StokeXLAStrategy(OneProcessStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         runtime.seed_from_host()
-        correct_norms(self.until_teardown)
+        correct_norms(self.run.until_teardown)
         # Autograd makes its device threads at a process's first backward. If XLA started later, it has none.
-        self.until_teardown.enter_context(torch.autograd.set_multithreading_enabled(False))
+        self.run.until_teardown.enter_context(torch.autograd.set_multithreading_enabled(False))
         super().setup(trainer)
 
     def model_to_device(self) -> None:
@@ -114,8 +114,8 @@ class StokeXLAStrategy(OneProcessStrategy):
         assert module is not None
         if not any(param.device.type == "xla" for param in module.parameters()):
             refuse_overlapping_parameters(module, "the move to XLA")
-        self.until_teardown.callback(move_module, module, torch.device("cpu"))
-        self.until_teardown.callback(runtime.mark_step)
+        self.run.until_teardown.callback(move_module, module, torch.device("cpu"))
+        self.run.until_teardown.callback(runtime.mark_step)
         move_module(module, self.root_device)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:

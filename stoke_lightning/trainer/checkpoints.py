@@ -1,32 +1,63 @@
 """Reaching into how the Trainer saves and loads, where it has no hooks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.core import saving
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.trainer.states import TrainerStatus
 
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.modules.names import with_keys_of
-from stoke_lightning.trainer.internals import extend
-from stoke_lightning.utils.overrides import overriding, overriding_class
+from stoke_lightning.trainer import hooks
+from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.patches import Patch, setting, specialize
+from stoke_lightning.trainer.run import run_of
+from stoke_lightning.trainer.state import SavesMasters
+from stoke_lightning.utils.overrides import overriding
 
 
-def around_saves(*contexts: Callable[[Trainer, Any], AbstractContextManager[None]]) -> None:
-    """Enter them around each `Trainer.save_checkpoint`, which calls no hook before it collects the tensors."""
+def around_saves() -> None:
+    """`Trainer.save_checkpoint` calls no hook before it collects the tensors."""
 
-    def save_checkpoint(original: Callable[..., None], self: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        with ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context(self, filepath))
-            original(self, filepath, *args, **kwargs)
+    def save(original: Callable[..., None], trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        with hooks.saving(trainer, filepath), _saving(trainer):
+            original(trainer, filepath, *args, **kwargs)
 
-    extend(Trainer, "save_checkpoint", save_checkpoint)
+    Patch.SAVE.install(save)
+
+
+@contextmanager
+def _saving(trainer: Trainer) -> Iterator[None]:
+    strategy: Any = trainer.strategy
+    run, is_ours = run_of(trainer), hasattr(strategy, "saves_together")
+    plugin = strategy.checkpoint_io if is_ours else given_checkpoint_io(strategy)
+    with ExitStack() as stack:
+        if is_ours:
+            if trainer.state.status == TrainerStatus.RUNNING:
+                _ = trainer.callback_metrics  # which may need the other ranks, so not in the middle of the save
+            strategy.agree_on("`save_checkpoint`")
+            stack.enter_context(overriding(strategy, saves_together=True))
+            if isinstance(plugin, StokeCheckpointIO):
+                stack.enter_context(plugin.saving(strategy.peers()))
+        elif run is not None and run.step is not None and run.step.engine.casting.weights:
+            specialize(strategy, SavesMasters, stack)  # which a finished fit has undone
+        yield
+    if isinstance(plugin, StokeCheckpointIO) and trainer.state.status != TrainerStatus.RUNNING:
+        plugin.wait()  # no training goes on beside it, and nothing later would raise its error
+
+
+def refuse_links_to_unfinished_saves(trainer: Trainer) -> None:
+    links = any(isinstance(c, ModelCheckpoint) and c.save_last == "link" for c in trainer.checkpoint_callbacks)
+    if links and getattr(trainer.strategy.checkpoint_io, "asynchronous", False):
+        raise ValueError(
+            "save_last='link' would point at a checkpoint that asynchronous=True has not finished, and a kill would "
+            "leave it so. Pass save_last=True, or use stoke_lightning.callbacks.Checkpoint."
+        )
 
 
 def load_into_compiled_parts() -> None:
@@ -35,15 +66,14 @@ def load_into_compiled_parts() -> None:
     def load_state(original: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         if KEY not in checkpoint or not issubclass(cls, LightningModule):
             return original(cls, checkpoint, *args, **kwargs)
-        load = cls.load_state_dict
-
-        def load_state_dict(self: Any, state: Any, *rest: Any, **options: Any) -> Any:
-            return load(self, with_keys_of(self, state), *rest, **options)
-
-        with overriding_class(cls, load_state_dict=load_state_dict):
+        with ExitStack() as until:
+            Patch.LOAD_STATE_DICT.on_class(with_live_keys, until, cls)
             return original(cls, checkpoint, *args, **kwargs)
 
-    extend(saving, "_load_state", load_state)
+    def with_live_keys(original: Callable[..., Any], module: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(module, with_keys_of(module, state), *args, **kwargs)
+
+    Patch.LOAD_FROM_CHECKPOINT.install(load_state)
 
 
 def given_checkpoint_io(strategy: Strategy) -> CheckpointIO | None:
@@ -75,25 +105,13 @@ def save_as(callback: ModelCheckpoint, trainer: Trainer) -> str:
 # A callback calls these in `setup`. They hold for the one checkpoint that this run starts from.
 
 
-def _once(owner: object, name: str, wrapper: Callable[..., None]) -> None:
-    original, before = getattr(owner, name), vars(owner).get(name)
-
-    def call(*args: Any, **kwargs: Any) -> None:
-        vars(owner).pop(name, None)
-        if before is not None:
-            vars(owner)[name] = before
-        wrapper(original, *args, **kwargs)
-
-    vars(owner)[name] = call
-
-
 def load_by_default(trainer: Trainer, find: Callable[[], str | None]) -> None:
     def restore(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
         found = None if path else find()
         with overriding(trainer._checkpoint_connector, found_by_itself=True) if found else nullcontext():
             original(path or found, weights_only)
 
-    _once(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore)
+    Patch.FIND_CHECKPOINT.once(trainer._checkpoint_connector, restore)
 
 
 def edit_given_checkpoint(trainer: Trainer, edit: Callable[[dict[str, Any], object], dict[str, Any]]) -> None:
@@ -104,15 +122,15 @@ def edit_given_checkpoint(trainer: Trainer, edit: Callable[[dict[str, Any], obje
         if path and not getattr(connector, "found_by_itself", False):
             connector._loaded_checkpoint = edit(connector._loaded_checkpoint, path)
 
-    _once(connector, "resume_start", start)
+    Patch.OPEN_CHECKPOINT.once(connector, start)
 
 
 def load_loosely(trainer: Trainer) -> None:
     """As with `strict_loading = False` on the module, but for one load."""
 
     def loosely(original: Callable[[], None]) -> None:
-        with overriding(trainer.lightning_module, _strict_loading=False):
+        with setting(trainer.lightning_module, _strict_loading=False):
             original()
 
-    for name in ("restore_model", "restore_training_state"):
-        _once(trainer._checkpoint_connector, name, loosely)
+    for patch in (Patch.RESTORE_MODEL, Patch.RESTORE_OPTIMIZERS):
+        patch.once(trainer._checkpoint_connector, loosely)

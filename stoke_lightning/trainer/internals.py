@@ -1,10 +1,9 @@
-"""The one package that touches Lightning's private API."""
+"""Plain functions over the private parts of a Trainer, for the layers above this package."""
 
 import inspect
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import wraps
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, get_args
 
 import torch
@@ -16,24 +15,12 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimi
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import LayerSync, Precision
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.states import RunningStage
 from torch.optim import Optimizer
 
-from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.trainer.patches import Patch, setting
 
 __all__ = ["destroy_process_group", "optimizers_to_device"]
-
-
-def extend(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """For good, put a wrapper in the place of a function of a class or module. It gets that function first."""
-    original = inspect.unwrap(getattr(owner, name), stop=lambda function: not hasattr(function, "stoke"))
-
-    @wraps(original)
-    def extended(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    vars(extended)["stoke"] = True  # so that a reload replaces this wrapper, and does not wrap it
-    setattr(owner, name, extended)
 
 
 def extend_trainer(
@@ -51,10 +38,10 @@ def extend_trainer(
         original(**bound.arguments)
         check(args[0].strategy)
 
-    extend(_AcceleratorConnector, "__init__", init)
+    Patch.CONNECTOR_INIT.install(init)
 
     # LightningCLI parses `precision` by its annotation. The decorated constructor shares this dict.
-    annotations = inspect.unwrap(Trainer.__init__).__annotations__
+    annotations = inspect.unwrap(Patch.TRAINER_INIT.original).__annotations__
     annotations["precision"] = annotations["precision"] | str | precision_type
 
 
@@ -104,20 +91,6 @@ def run_step_hooks(precision: Precision, module: LightningModule, optimizer: Opt
     precision._after_closure(module, optimizer)
 
 
-def hold_schedulers(trainer: Trainer, skipped: Callable[[], bool], until: ExitStack) -> None:
-    """Keep step schedulers still after a skipped step. No plugin hook does that."""
-    loop = trainer.fit_loop.epoch_loop
-    update = loop._update_learning_rates
-
-    def update_unless_skipped(interval: str, update_plateau_schedulers: bool) -> None:
-        # `skipped` may wait for the device, so it is asked only when a scheduler needs the answer.
-        due = interval == "step" and any(config.interval == "step" for config in trainer.lr_scheduler_configs)
-        if not (due and trainer.lightning_module.automatic_optimization and skipped()):
-            update(interval, update_plateau_schedulers)
-
-    until.enter_context(overriding(loop, _update_learning_rates=update_unless_skipped))
-
-
 def is_logging_step(trainer: Trainer) -> bool:
     return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
 
@@ -151,3 +124,36 @@ def expected_logging_steps(trainer: Trainer) -> float:
     if steps == trainer.max_steps and not trainer.lightning_module.automatic_optimization:
         steps /= max(len(trainer.optimizers), 1)  # `max_steps` counts the steps of every optimizer
     return math.inf if steps < 0 else steps
+
+
+def logging_as(trainer: Trainer, hook: str) -> AbstractContextManager[None]:
+    """A context in which `self.log` works as in that hook of Lightning's."""
+    return setting(trainer.lightning_module, _current_fx_name=hook)
+
+
+@contextmanager
+def logging_as_validation(trainer: Trainer) -> Iterator[None]:
+    """Between training batches: what is logged goes out at once, and not only on a logging step."""
+    connector = trainer._logger_connector
+    with (
+        setting(connector, _first_loop_iter=None, _current_fx=None),
+        setting(trainer.state, stage=RunningStage.VALIDATING),
+        logging_as(trainer, "on_validation_epoch_end"),
+    ):
+        yield
+        connector.log_eval_end_metrics(connector.update_eval_epoch_metrics())
+        connector.reset_results()
+
+
+def validation_interval(trainer: Trainer) -> int | float | None:
+    """Batches, or a share of an epoch. None if it is a time."""
+    return trainer.val_check_interval if vars(trainer)["_val_check_time_interval"] is None else None
+
+
+def is_tearing_down(trainer: Trainer) -> bool:
+    return trainer.lightning_module._current_fx_name == "teardown"
+
+
+def train_on(trainer: Trainer, batches: Iterable[Any], until: ExitStack) -> None:
+    """Train on other batches. The user's code still gets its own loader from `train_dataloader`."""
+    until.enter_context(setting(trainer.fit_loop._data_source, instance=batches))

@@ -17,7 +17,8 @@ from stoke_lightning.data.bucketed import BucketedDistributedSampler
 from stoke_lightning.data.order import sampler_of
 from stoke_lightning.data.samplers import LOADERS_APART, Remainder, share_of
 from stoke_lightning.data.shuffling import BufferedShuffleDataset, Run, buffers_of
-from stoke_lightning.utils.overrides import overriding, overriding_class, wrap
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.utils.overrides import overriding
 
 
 def default_seed() -> int:
@@ -27,15 +28,15 @@ def default_seed() -> int:
 
 def keep_the_run_from_workers(trainer: Trainer, until: ExitStack) -> None:
     """A spawned worker gets a pickle of the data module if that has the collate function, and a run has no pickle."""
-    if (module := getattr(trainer, "datamodule", None)) is None:
-        return
-    original = getattr(type(module), "__getstate__", vars)
 
-    def without_trainer(self: Any) -> Any:
-        state = original(self)
-        return state | {"trainer": None} if isinstance(state, dict) and "trainer" in state else state
+    def without_trainer(original: Callable[..., Any], module: Any, protocol: int) -> Any:
+        make, arguments, *rest = original(module, protocol)
+        if rest and isinstance(rest[0], dict) and "trainer" in rest[0]:
+            rest[0] = rest[0] | {"trainer": None}
+        return make, arguments, *rest
 
-    until.enter_context(overriding_class(type(module), __getstate__=without_trainer))
+    if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+        Patch.PICKLE_DATAMODULE.on_class(without_trainer, until, type(datamodule))
 
 
 class Loaders:
@@ -46,7 +47,7 @@ class Loaders:
         # Weakly, since a loader that is made anew for each epoch may bring its own data.
         self._buffers: WeakSet[BufferedShuffleDataset] = WeakSet()
         until.callback(self._release_buffers)
-        wrap(until, trainer._data_connector, _prepare_dataloader=self._prepare)
+        Patch.PREPARE_LOADER.on(trainer._data_connector, self._prepare, until)
 
     @contextmanager
     def building(self, seed: int | None) -> Iterator[None]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric
 
 from stoke_lightning.distributed.weighting import weighted_mean
-from stoke_lightning.utils.overrides import overriding, wrap
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.utils.overrides import wrap
 
 
 class _Logged(NamedTuple):
@@ -39,7 +40,7 @@ class PartReports:
         earlier: Counter[str] = Counter()
 
         @torch.compiler.disable
-        def log(fx: str, name: str, value: Any, **options: Any) -> None:
+        def log(_: object, fx: str, name: str, value: Any, **options: Any) -> None:
             self._logged.setdefault((fx, name, earlier[name]), []).append(_Logged(rows, value, options))
             earlier[name] += 1
 
@@ -53,7 +54,7 @@ class PartReports:
 
         with ExitStack() as stack:
             if self._results is not None:  # prediction has none
-                stack.enter_context(overriding(self._results, log=log))
+                Patch.LOG_PART.on(self._results, log, stack)
             for metric in self._metrics:
                 wrap(stack, metric, update=_of(metric, update), forward=_of(metric, forward))
             yield

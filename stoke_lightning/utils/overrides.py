@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 _MISSING = object()
 
 
 @contextmanager
-def overriding(instance: object, **attributes: Any) -> Iterator[None]:
+def overriding(instance: object, /, **attributes: Any) -> Iterator[None]:
     """Give one object other attributes or methods for a while, and leave no trace."""
     before = {name: vars(instance).get(name, _MISSING) for name in attributes}
     vars(instance).update(attributes)
@@ -25,7 +24,7 @@ def overriding(instance: object, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def overriding_class(cls: type, **attributes: Any) -> Iterator[None]:
-    """As `overriding`, where Lightning makes the object itself, or calls the class."""
+    """As `overriding`, for a class."""
     before = {name: vars(cls).get(name, _MISSING) for name in attributes}
     for name, value in attributes.items():
         setattr(cls, name, value)
@@ -36,10 +35,42 @@ def overriding_class(cls: type, **attributes: Any) -> Iterator[None]:
             delattr(cls, name) if value is _MISSING else setattr(cls, name, value)
 
 
+class _Wrapped:
+    """These may be taken off in any order, since callbacks end in the order in which they started."""
+
+    def __init__(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._attributes, self._name, self._original = vars(instance), name, getattr(instance, name)
+        self._before = self._attributes.get(name, _MISSING)
+        self._wrapper: Callable[..., Any] | None = wrapper
+        self._attributes[name] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._wrapper is None:
+            return self._original(*args, **kwargs)
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def remove(self) -> None:
+        self._wrapper = None
+        while isinstance(outer := self._attributes.get(self._name), _Wrapped) and outer._wrapper is None:
+            del self._attributes[self._name]
+            if outer._before is not _MISSING:
+                self._attributes[self._name] = outer._before
+
+
 def wrap(until: ExitStack, instance: object, **wrappers: Callable[..., Any]) -> None:
     """Put a wrapper in the place of each named method. It gets that method as its first argument."""
-    wrapped = {name: partial(wrapper, getattr(instance, name)) for name, wrapper in wrappers.items()}
-    until.enter_context(overriding(instance, **wrapped))
+    for name, wrapper in wrappers.items():
+        until.callback(_Wrapped(instance, name, wrapper).remove)
+
+
+def within(context: Callable[[], AbstractContextManager[Any]]) -> Callable[..., Any]:
+    """A wrapper that makes each call in a new context."""
+
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    return wrapper
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Saving and loading chosen parts of a checkpoint."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stoke_lightning.callbacks.checkpointing.checkpoint import Checkpoint, FollowsCheckpoint
 from stoke_lightning.checkpoint.parts import PARTS, only, parts_in
 from stoke_lightning.trainer.checkpoints import edit_given_checkpoint, load_loosely
-from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.utils.settings import checked, choice, integer, strings
 
 
@@ -46,12 +47,12 @@ class SaveCheckpointState(FollowsCheckpoint):
         while saver.file_exists(copy, trainer):
             version += 1
             copy = os.path.join(folder, f"{stem}-v{version}{extension}")
-        save = strategy.save_checkpoint
 
-        def save_parts(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        def save_parts(save: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
             save(only(checkpoint, self.states), *args, **kwargs)
 
-        with overriding(strategy, save_checkpoint=save_parts):
+        with ExitStack() as until:
+            Patch.WRITE_CHECKPOINT.on(strategy, save_parts, until)
             trainer.save_checkpoint(copy, weights_only=False)
 
 

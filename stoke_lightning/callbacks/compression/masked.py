@@ -16,7 +16,7 @@ from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.hooks import has_step_hooks, refuse_plain_steps
+from stoke_lightning.trainer.callbacks import has_step_hooks, refuse_plain_steps
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.patterns import Patterns
 from stoke_lightning.utils.settings import integer

@@ -18,7 +18,7 @@ from stoke_lightning.modules.names import uncompiled
 from stoke_lightning.optim.optimizers import needs_closure
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.hooks import refuse_plain_steps
+from stoke_lightning.trainer.callbacks import refuse_plain_steps
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.patterns import Patterns
 from stoke_lightning.utils.settings import checked, choice, integer

@@ -12,7 +12,8 @@ from stoke_lightning.callbacks.common import Printer
 from stoke_lightning.callbacks.profiling.rate import TimesTraining, untimed
 from stoke_lightning.precision.base import product_type
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.trainer.stretches import surround
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.utils.overrides import within
 from stoke_lightning.utils.settings import checked, choice, positive
 
 if TYPE_CHECKING:
@@ -82,9 +83,9 @@ class FlopUtilization(TimesTraining):
         self._until_counted.close()  # a batch that ends the epoch has no end hook
         self._count = count = FlopCount()
         self._until_counted.callback(setattr, self, "_count", None)
-        surround(trainer.strategy, "training_step", count.in_model, self._until_counted)
-        surround(trainer.strategy, "backward", count.in_model, self._until_counted)
-        surround(trainer.strategy, "optimizer_step", count.in_optimizer, self._until_counted)
+        Patch.TRAINING_STEP.on(trainer.strategy, within(count.in_model), self._until_counted)
+        Patch.BACKWARD.on(trainer.strategy, within(count.in_model), self._until_counted)
+        Patch.OPTIMIZER_STEP.on(trainer.precision_plugin, within(count.in_optimizer), self._until_counted)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -4,18 +4,19 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
+from stoke_lightning.callbacks.base import StokeCallback
 from stoke_lightning.callbacks.common import is_due, period_of, report
 from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.stretches import surround, surround_validation
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.utils.overrides import overriding, within
 from stoke_lightning.utils.settings import checked, flag, integer, number
 
 
@@ -56,11 +57,12 @@ class _Stopwatch:
             self._since = self._clock() if running else None
 
 
-class TimesTraining(Callback):
+class TimesTraining(StokeCallback):
     """Counts this rank's samples and seconds of training, and has a subclass report those of all ranks."""
 
     # An attribute, so that a test can put in a clock of its own.
     _clock: Callable[[], float] = staticmethod(time.perf_counter)
+    _is_training = False
 
     def __init__(
         self, every_n_steps: int | None, warmup_batches: int, batch_size_fn: Callable[[Any], Any] | None, prog_bar: bool
@@ -91,11 +93,15 @@ class TimesTraining(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset()
         self._watch = _Stopwatch(trainer.strategy.root_device, self._clock)
-        surround_validation(trainer, partial(self._validating, trainer), self._until_end)
-        surround(trainer, "save_checkpoint", self._watch.paused, self._until_end)
-        surround(trainer.strategy, "remove_checkpoint", self._watch.paused, self._until_end)
+        self._until_end.enter_context(overriding(self, _is_training=True))
+        Patch.SAVE.on(trainer, within(self._watch.paused), self._until_end)
+        Patch.REMOVE_CHECKPOINT.on(trainer.strategy, within(self._watch.paused), self._until_end)
         if not self.warmup_batches:
             self._watch.start()
+
+    def on_enter_validate(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
+        if self._is_training:
+            stack.enter_context(self._validating(trainer))
 
     @contextmanager
     def _validating(self, trainer: Trainer) -> Iterator[None]:

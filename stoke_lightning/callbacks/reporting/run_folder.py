@@ -21,8 +21,7 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning.callbacks.common import peers_of
-from stoke_lightning.trainer.internals import callbacks_of
-from stoke_lightning.trainer.stretches import is_tearing_down
+from stoke_lightning.trainer.internals import callbacks_of, is_tearing_down
 from stoke_lightning.utils.settings import checked
 
 _PACKAGES = ("stoke-lightning", "lightning", "torchmetrics", "fairscale", "deepspeed", "horovod", "numpy")

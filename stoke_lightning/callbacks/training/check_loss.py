@@ -13,7 +13,7 @@ from stoke_lightning.callbacks.common import agreed_ranks
 from stoke_lightning.callbacks.periodic import Periodic
 from stoke_lightning.distributed.weighting import KEY, checked_weight
 from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.hooks import skip_saves_on_exception
+from stoke_lightning.trainer.callbacks import skip_saves_on_exception
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked
 

@@ -7,12 +7,16 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from stoke_lightning.callbacks.base import StokeCallback
-from stoke_lightning.callbacks.profiling.rate import TimesTraining
 from stoke_lightning.callbacks.training.flags import ScopedTrainFlags, ScopedValidateFlags
 from stoke_lightning.callbacks.training.weight_ema import WeightEMA
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.trainer.hooks import logging_as, logging_as_validation, validation_interval
-from stoke_lightning.trainer.internals import batch_index, callbacks_of
+from stoke_lightning.trainer.internals import (
+    batch_index,
+    callbacks_of,
+    logging_as,
+    logging_as_validation,
+    validation_interval,
+)
 
 # They change how the module runs, so they hear of a validation that Lightning knows nothing of.
 _FOLLOW_VALIDATION = (WeightEMA, ScopedTrainFlags, ScopedValidateFlags)
@@ -60,8 +64,6 @@ class ValidationCallback(StokeCallback, ABC):
             return
         module, callbacks = trainer.lightning_module, callbacks_of(trainer)
         with torch.no_grad(), ExitStack() as stack:
-            for timer in (callback for callback in callbacks if isinstance(callback, TimesTraining)):
-                stack.enter_context(timer._validating(trainer))
             for callback in (callback for callback in callbacks if isinstance(callback, StokeCallback)):
                 callback.on_enter_validate(trainer, module, stack)
             for inner in module.modules():

@@ -12,7 +12,7 @@ from torch import Tensor
 from stoke_lightning.callbacks import StokeCallback
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.trials.trial import Trial
-from stoke_lightning.utils.overrides import wrap
+from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.whole_model.weights import full_weights
 
 
@@ -24,7 +24,7 @@ class _Recorder(StokeCallback):
         self.skipped: list[bool] = []
 
     def on_enter_train(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
-        wrap(stack, trainer.precision_plugin, convert_input=self._note)
+        Patch.FIRST_SIGHT_OF_BATCH.on(trainer.precision_plugin, self._note, stack)
 
     def _note(self, convert: Any, batch: Any) -> Any:
         """The first place that a batch passes, before the module's hooks change it."""

@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.trials.trial import Trial
 from stoke_lightning.modules.meta import Blanks
-from stoke_lightning.trainer import internals
-from stoke_lightning.trainer.replay import train_on
-from stoke_lightning.utils.overrides import wrap
+from stoke_lightning.trainer.internals import train_on
+from stoke_lightning.trainer.loops.epoch import hold_schedulers
+from stoke_lightning.trainer.patches import Patch
 
 # Adam makes a step of rounding noise where the true gradient is 0, as for a bias in front of a softmax or a norm.
 _NOISE = 1e-6
@@ -79,12 +79,13 @@ class _Replay(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         train_on(trainer, self.batches, self.until)
-        wrap(self.until, trainer.strategy, training_step=self._weigh, setup=self._fill)
-        internals.hold_schedulers(trainer, lambda: self._skips, self.until)
+        Patch.TRAINING_STEP.on(trainer.strategy, self._weigh, self.until)
+        Patch.RESTORE_MODEL.once(trainer._checkpoint_connector, partial(self._fill, pl_module))
+        hold_schedulers(trainer, lambda: self._skips, self.until)
 
-    def _fill(self, setup: Any, trainer: Trainer) -> None:
-        Blanks().allocate(trainer.lightning_module, partial(torch.empty_like, device="cpu"))
-        setup(trainer)
+    def _fill(self, module: LightningModule, restore: Any) -> None:
+        Blanks().allocate(module, partial(torch.empty_like, device="cpu"))
+        restore()
 
     @torch.no_grad()
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -10,6 +10,7 @@ from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.data.cursor import Cursor, State, StatefulCursor, warn_inexact
 from stoke_lightning.data.indexed import IndexedCursor, is_indexed
+from stoke_lightning.trainer.patches import setting
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -47,7 +48,7 @@ class Feed:
     def opening(self, epoch: int) -> Iterator[None]:
         """An iterator that Lightning opens within it keeps the cursors. Users go on seeing their own loaders."""
         iterator, before = self._combined._iterator, {} if self._waiting else self._with_random(is_open=False)
-        with overriding(self._combined, _flattened=self._cursors), ExitStack() as stack:
+        with setting(self._combined, _flattened=self._cursors), ExitStack() as stack:
             for cursor in self._cursors:
                 cursor.epoch = epoch
                 stack.enter_context(overriding(cursor, opens_epoch=True))

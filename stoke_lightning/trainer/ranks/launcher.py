@@ -13,14 +13,17 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
 
 from stoke_lightning.trainer.internals import callbacks_of
-from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.trainer.patches import checked_subclass, setting
 
 
+@checked_subclass
 class _ReturningLauncher(_MultiProcessingLauncher):
     """Brings the attributes that a callback lists in `worker_results` from rank 0 back to the parent process."""
 
+    @override
     def _wrapping_function(self, process_idx: int, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning calls `on_exception` in the parent alone, and that waits for ever for ranks that exit with 0."""
         try:
@@ -33,14 +36,17 @@ class _ReturningLauncher(_MultiProcessingLauncher):
 
     # The weights go to the parent as a bare state dict, which is no checkpoint.
 
+    @override
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
-        with overriding(self._strategy, _checkpoint_io=TorchCheckpointIO()):
+        with setting(self._strategy, _checkpoint_io=TorchCheckpointIO()):
             return super()._collect_rank_zero_results(trainer, results)
 
+    @override
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
-        with overriding(self._strategy, _checkpoint_io=TorchCheckpointIO()):
+        with setting(self._strategy, _checkpoint_io=TorchCheckpointIO()):
             super()._recover_results_in_main_process(worker_output, trainer)
 
+    @override
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         results = {}
         for key, callback in _returning_callbacks(trainer).items():
@@ -51,6 +57,7 @@ class _ReturningLauncher(_MultiProcessingLauncher):
             torch.save(results, file)
         return {**super().get_extra_results(trainer), "worker_results": file.name}
 
+    @override
     def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
         super().update_main_process_results(trainer, extra)
         results = torch.load(extra["worker_results"], map_location="cpu", weights_only=True)
@@ -70,8 +77,7 @@ def _returning_callbacks(trainer: Trainer) -> dict[tuple[str, int], Any]:
     return found
 
 
-class ReturnsWorkerResults(DDPStrategy):
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if isinstance(self.launcher, _MultiProcessingLauncher):
-            self._launcher = _ReturningLauncher(self, self.launcher._start_method)
+def return_worker_results(strategy: DDPStrategy) -> None:
+    """After the strategy has chosen its launcher."""
+    if isinstance(strategy.launcher, _MultiProcessingLauncher):
+        strategy._launcher = _ReturningLauncher(strategy, strategy.launcher._start_method)

@@ -11,13 +11,13 @@ import torchmetrics.metric
 from torch import Tensor
 
 from stoke_lightning.distributed.agreement import Agreement
-from stoke_lightning.trainer.evaluation import PADDING_ADVICE
-from stoke_lightning.utils.overrides import wrap
+from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.lockstep import PADDING_ADVICE
 
 
 def guard_metrics(agreement: Agreement, agree_on: Callable[[str], object], until: ExitStack) -> None:
     """`agree_on` returns None where it holds no rank agreement."""
-    wrap(until, torchmetrics.metric, gather_all_tensors=partial(_gather, agreement, agree_on))
+    Patch.GATHER_METRIC.on(torchmetrics.metric, partial(_gather, agreement, agree_on), until)
 
 
 def _gather(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from torch import Tensor
 from torchmetrics import Metric
@@ -20,7 +20,7 @@ from torchmetrics import Metric
 from stoke_lightning.distributed.agreement import Agreement, Request, RequestKind
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.trainer.internals import callbacks_of
-from stoke_lightning.utils.overrides import wrap
+from stoke_lightning.trainer.patches import Patch
 
 # The number of a loop's collection of results, and the key in it.
 Key = tuple[int, str]
@@ -36,6 +36,25 @@ class _Offer(NamedTuple):
 
 
 class Logs:
+    """What the loops tell. One rank has nothing to exchange."""
+
+    def start_batch(self) -> None:
+        """From here to `end_step`, logged values wait for one exchange."""
+
+    def end_step(self) -> None:
+        """Before the hooks at the batch's end."""
+
+    def end_batch(self) -> None:
+        """Before Lightning reads the batch's values."""
+
+    def reduce_epoch(self) -> None:
+        """A rank that has logged less than the others must not decide on the values that it has so far."""
+
+    def end_loader(self) -> None:
+        """Before Lightning reads the epoch's values."""
+
+
+class RankLogs(Logs):
     def __init__(self, trainer: Trainer, agreement: Agreement, ranks: Ranks, until: ExitStack) -> None:
         self._trainer, self._agreement, self._ranks = trainer, agreement, ranks
         training = trainer.fit_loop.epoch_loop
@@ -55,16 +74,12 @@ class Logs:
         agreement.handlers.update(
             {RequestKind.STEP_LOGS: self._exchange_steps, RequestKind.EPOCH_LOGS: self._exchange_epochs}
         )
-        for number, loop in enumerate(loops):
-            wrap(until, loop._results, update_metrics=partial(self._log, number), metrics=self._read)
-            wrap(until, loop.batch_progress, increment_processed=self._after_step)
-        hooks = {"on_batch_start": self._start_batch, "epoch_end_reached": self._close, "on_epoch_end": self._close}
-        wrap(until, trainer._logger_connector, on_batch_end=self._end_batch, **hooks)
+        for number, results in enumerate(self._results):
+            Patch.UPDATE_LOGS.on(results, partial(self._log, number), until)
+            Patch.READ_LOGS.on(results, self._read, until)
         for callback in callbacks_of(trainer):
-            if isinstance(callback, (Checkpoint, EarlyStopping)):
-                wrap(until, callback, on_train_epoch_end=self._before_monitor)
             if isinstance(callback, ModelCheckpoint) and callback.monitor and callback._every_n_train_steps:
-                wrap(until, callback, on_train_batch_end=partial(self._before_step_monitor, callback))
+                Patch.MONITOR_STEP.on(callback, partial(self._before_step_monitor, callback), until)
 
     # When values are exchanged
 
@@ -92,12 +107,10 @@ class Logs:
             self._agreement.request(RequestKind.EPOCH_LOGS, variant=keys)
         return original(on_step)
 
-    def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
+    def start_batch(self) -> None:
         self._batch, self._in_step = self._batch + 1, True
-        original(*args)
 
-    def _after_step(self, original: Callable[[], None]) -> None:
-        original()
+    def end_step(self) -> None:
         self._in_step = False
         if self._new_steps:
             self._ask_for_steps()
@@ -106,31 +119,23 @@ class Logs:
         kinds = [(key, self._steps[key][1].dtype) for key in sorted(self._new_steps)]
         self._uneven |= not self._agreement.request(RequestKind.STEP_LOGS, self._batch, kinds)
 
-    def _end_batch(self, original: Callable[[], None]) -> None:
+    def end_batch(self) -> None:
         if self._uneven:
             self._uneven = False
             self._agreement.request(RequestKind.LATE_LOGS, self._batch)
-        original()
 
-    def _settle_epoch(self) -> None:
+    def reduce_epoch(self) -> None:
         if self._agreement.agree_on("the end of an epoch's logs", bool(self._due_epochs()))[0]:
             self._exchange_epochs(Request(0, mine=True, unanimous=False))
-
-    # A rank that has logged less than the others must not decide on the values that it has so far.
-
-    def _before_monitor(self, original: Callable[..., None], *args: Any) -> None:
-        self._settle_epoch()
-        original(*args)
 
     def _before_step_monitor(self, callback: ModelCheckpoint, original: Callable[..., None], *args: Any) -> None:
         if self._trainer.global_step % callback._every_n_train_steps == 0:
             self._agreement.agree_on("ModelCheckpoint's look at a step")
         original(*args)
 
-    def _close(self, original: Callable[[], None]) -> None:
-        self._settle_epoch()
+    def end_loader(self) -> None:
+        self.reduce_epoch()
         self._batch, self._in_step, self._steps, self._new_steps = 0, False, {}, set()
-        original()
 
     def _due_epochs(self) -> list[Key]:
         return sorted(key for key in self._new_epochs if self._results[key[0]] is self._trainer._results)

@@ -1,0 +1,1 @@
+"""Finding a job's devices and ranks, and connecting them."""

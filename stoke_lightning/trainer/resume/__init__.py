@@ -1,0 +1,1 @@
+"""Saving where a fit is, and going on from there as if it had never stopped."""

@@ -1,0 +1,148 @@
+"""The entries of a checkpoint that come from a run: whole weights, optimizer state, and our own section."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from stoke_lightning.checkpoint.optimizer import gather_optimizer_state, load_optimizer_state, parameter_names
+from stoke_lightning.checkpoint.peers import Peers
+from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
+from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
+from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
+from stoke_lightning.checkpoint.weights import gather_weights, load_weights
+from stoke_lightning.optim.scaler import LossScaler
+from stoke_lightning.trainer.patches import checked_subclass
+from stoke_lightning.trainer.resume.restore import counters_of
+from stoke_lightning.trainer.run import Run
+
+
+@contextmanager
+def naming_the_file(path: str | Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if path is None or type(error) not in (RuntimeError, ValueError):
+            raise
+        raise type(error)(f"{path} does not fit this run. {error}") from error
+
+
+# Lightning's own entries
+
+
+def module_state(run: Run, strategy: Strategy) -> dict[str, Any]:
+    if run.engine is not None and run.engine.wrapped:
+        return gather_weights(run.engine)
+    return Strategy.lightning_module_state_dict(strategy)
+
+
+def load_module_state(run: Run, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool) -> None:
+    with ReleasingCopies():
+        Strategy.load_model_state_dict(strategy, checkpoint, strict)
+    if run.engine is not None and run.engine.wrapped:
+        with run.engine.view.writing("the loading of weights"):
+            load_weights(run.engine, checkpoint["state_dict"])
+
+
+def optimizer_state(run: Run, optimizer: Optimizer) -> dict[str, Any]:
+    assert run.step is not None
+    return gather_optimizer_state(run.step.view, optimizer)
+
+
+def load_optimizer_states(
+    run: Run, optimizers: Sequence[Optimizer], checkpoint: Mapping[str, Any], strict: bool = True
+) -> None:
+    assert run.step is not None
+    states = checkpoint["optimizer_states"]
+    if not states:  # how `on_load_checkpoint` asks for fresh optimizers
+        return
+    if len(states) != len(optimizers):
+        raise ValueError(
+            f"The checkpoint holds {len(states)} optimizers, and this run has {len(optimizers)}. Configure the same "
+            "ones, or load only the weights."
+        )
+    names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
+    strict = strict and getattr(run.step.engine.module, "strict_loading", True)
+    for optimizer, state, its_names in zip(optimizers, states, names, strict=True):
+        load_optimizer_state(run.step.view, optimizer, state, its_names, strict)
+
+
+@checked_subclass
+class SavesMasters(Strategy):
+    """Makes one of Lightning's own strategies save and load the master weights, not the rounded ones."""
+
+    precision_plugin: Any
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return module_state(self.precision_plugin.run, self)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        load_module_state(self.precision_plugin.run, self, checkpoint, strict)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer_state(self.precision_plugin.run, optimizer)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        load_optimizer_states(self.precision_plugin.run, self.optimizers, checkpoint)
+
+
+# Our entry
+
+
+def as_stock_scaler(scaler: LossScaler, state: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: getattr(scaler, name) for name in ("growth_factor", "backoff_factor", "growth_interval")}
+    return {"scale": state["scale"], "_growth_tracker": state["clean_steps"], **settings}
+
+
+def save_section(run: Run, checkpoint: dict[str, Any]) -> None:
+    section, step = section_to_write(checkpoint), run.step
+    if step is None or run.strategy is None:
+        return
+    ranks = step.engine.ranks
+    section["optimizer_parameters"] = [parameter_names(step.view, its) for its in run.strategy.optimizers]
+    section["counts"] = run.counts()
+    section["loss_scales"] = [] if step.scaler is None else step.scaler.state_dict()
+    if step.scaler is not None and section["loss_scales"]:
+        checkpoint[STOCK_SCALER] = as_stock_scaler(step.scaler, section["loss_scales"][0])
+    if step.weighting.unit is not None:
+        section["loss_weight_unit"] = float(step.weighting.unit)
+    section["random_states"] = ranks.all_gather_object(collect_random_state(ranks.device))
+    if run.position is not None:
+        peers: Peers = run.strategy.peers()  # type: ignore[attr-defined]
+        own = run.position.snapshot()
+        if all(snapshots := peers.each(lambda: own)):
+            section["position"] = {"counters": deepcopy(counters_of(checkpoint)), "marks": snapshots}
+
+
+def load_section(run: Run, checkpoint: Mapping[str, Any]) -> None:
+    section, step = section_to_read(checkpoint), run.step
+    if not run.fitting or step is None:
+        return
+    if "counts" in section:
+        run.set_counts(section["counts"])
+    else:  # stock Lightning wrote it
+        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
+        step.backward_count = progress.get("total", {}).get("processed", 0)
+        step.step_count = checkpoint.get("global_step", 0)
+    scales, stock = section.get("loss_scales"), checkpoint.get(STOCK_SCALER)
+    stock = stock or checkpoint.get("MixedPrecisionPlugin")  # that plugin's name before Lightning 2.1
+    if not scales and stock:
+        scales = [{"scale": stock["scale"], "clean_steps": stock["_growth_tracker"]}]
+    if step.scaler is not None and scales:
+        step.scaler.load_state_dict(scales)
+    ranks = step.engine.ranks
+    if "loss_weight_unit" in section:
+        step.weighting.unit = torch.tensor(section["loss_weight_unit"], device=ranks.device)
+    # At another world size no rank continues a saved rank's stream, so each keeps its own.
+    if len(section.get("random_states", ())) == ranks.size:
+        restore_random_state(section["random_states"][ranks.rank], ranks.device)
