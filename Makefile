@@ -5,7 +5,7 @@ BENCH_READY := .venv/.bench-ready
 OFFLINE := build/offline
 XLA_ENV := .venv-xla
 
-.PHONY: setup horovod demo test lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
+.PHONY: setup horovod demo test lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
 .PHONY: test-sharding test-device test-torch setup-xla test-xla test-install
 
 setup: $(READY)
@@ -30,7 +30,7 @@ test: horovod
 # torch-xla needs an older torch than .venv has. conda-forge's CPU build of it is a small download, and pip's is not.
 $(XLA_ENV)/.ready: pyproject.toml constraints.txt
 	@test -x $(XLA_ENV)/bin/pip || command -v micromamba >/dev/null || { \
-		echo "This needs micromamba. Or use an environment of your own: make test-xla XLA_PYTHON=... (docs/xla.md)"; \
+		echo "This needs micromamba. Or use an environment of your own: make test-xla XLA_PYTHON=... (CONTRIBUTING.md)"; \
 		exit 1; }
 	test -x $(XLA_ENV)/bin/pip || micromamba create -y -q --no-pyc -p "$(CURDIR)/$(XLA_ENV)" \
 		--override-channels -c conda-forge python=3.12 "pytorch=2.9.*=cpu_generic*" numpy pip
@@ -87,6 +87,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# Writes build/site. A broken link or anchor fails the build.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 $(BENCH_READY): $(READY)
 	$(BIN)/pip install $(PIP_ARGS) -c constraints.txt -e ".[bench]"
