@@ -1,19 +1,30 @@
-"""The snippets of the pages for those who move here."""
+"""What `make docs` does not check: that the docs are complete, and the links of the pages outside the site."""
+
+import re
 
 import pytest
 
-from tests.support.logs import logged
-from tests.support.snippets import run_page
+import stoke_lightning
+from stoke_lightning import callbacks, data
+from tests.support.scripts import ROOT
 
 
-def test_from_the_model_zoo(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = run_page("docs/from-model-zoo.md", __name__="page")
-    logs = names["trainer"].log_dir
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
-        "checkpoint_3.ckpt",
-        "checkpoint_6.ckpt",
-    ]
-    assert logged(logs, "lr/0") == pytest.approx({1: 0.00325, 3: 0.00775, 5: 0.01})
-    assert [list(logged(logs, key)) for key in ("loss", "scores/mean", "val_loss")] == [[1, 3, 5], [1, 3, 5], [2, 5]]
-    assert names["shapes"] == {"ids": [(2,)], "text": "ab"}
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    shown = {path.rpartition(".")[2] for path in re.findall(r"^::: (\S+)", text, re.MULTILINE)}
+    assert shown == {*stoke_lightning.__all__, *callbacks.__all__, *data.__all__} - {"callbacks", "data"}
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "examples/README.md"])
+def test_links_lead_to_a_file_and_a_heading(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", (ROOT / page).read_text()):
+        file, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / file if file else ROOT / page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], target

@@ -1,8 +1,7 @@
-"""The pages for users of Catalyst and Lightning 1.x: their snippets run, and their tables name what exists."""
+"""The migration pages: their snippets run, and their tables name what exists."""
 
 import ast
 import inspect
-import os
 import re
 import sys
 from unittest.mock import patch
@@ -20,7 +19,7 @@ from stoke_lightning.registry import PRECISIONS, STRATEGIES
 from tests.support.logs import logged
 from tests.support.oracle import FP32, HALF, Reference, snapshot
 from tests.support.scripts import ROOT
-from tests.support.snippets import run_page, snippets
+from tests.support.snippets import in_folder, run_page, snippets
 from tests.support.training import assert_identical
 
 CATALYST, LIGHTNING = "docs/from-catalyst.md", "docs/from-lightning-1.md"
@@ -47,17 +46,6 @@ def plain_loop(rows, lr, batch_size=8, clip=None, loss=mse_loss):
 def assert_reached(reference, results, key, tolerance):
     assert_identical(*(result[key] for result in results))
     assert reference.error(results[0][key]) < tolerance
-
-
-def in_folder(folder, function):
-    """The ranks serve other tests too, so they get their folder and variables back."""
-    before = os.getcwd()
-    os.chdir(folder)
-    try:
-        with patch.dict(os.environ):
-            return function()
-    finally:
-        os.chdir(before)
 
 
 def catalyst_page():
@@ -169,10 +157,14 @@ def test_the_tables_name_what_exists(page):
             assert code in (*_settings_of(owner), owner.__name__, *PRECISIONS, "configure_model")
 
 
-@pytest.mark.parametrize("page", [CATALYST, LIGHTNING])
-def test_the_links_lead_to_headings(page):
-    links = re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", (ROOT / page).read_text())
-    assert links
-    for file, anchor in links:
-        headings = re.findall(r"^#+ (.*)", (ROOT / (f"docs/{file}" if file else page)).read_text(), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+def test_from_the_model_zoo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page("docs/from-model-zoo.md", __name__="page")
+    logs = names["trainer"].log_dir
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "checkpoint_3.ckpt",
+        "checkpoint_6.ckpt",
+    ]
+    assert logged(logs, "lr/0") == pytest.approx({1: 0.00325, 3: 0.00775, 5: 0.01})
+    assert [list(logged(logs, key)) for key in ("loss", "scores/mean", "val_loss")] == [[1, 3, 5], [1, 3, 5], [2, 5]]
+    assert names["shapes"] == {"ids": [(2,)], "text": "ab"}
