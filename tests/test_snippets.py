@@ -171,3 +171,14 @@ def test_yaml_makes_a_trainer(page, under):
     trainer = parser.instantiate(parser.parse_object({"trainer": {under: content}} if under else content)).trainer
     made = trainer.callbacks[0] if under else trainer.strategy
     assert type(made).__module__.startswith("stoke_lightning.")
+
+
+def with_the_engine_of_the_page(_, precision):
+    model, recipe = Model(), Recipe(accumulate=2, clip=0.5)
+    make_trainer(run_page("docs/architecture.md")["AllReduceStrategy"](), precision, recipe).fit(model)
+    return snapshot(model.net)
+
+
+def test_the_engine_of_the_architecture_page(run):
+    states = run(with_the_engine_of_the_page, "stoke_all_reduce", "stoke_apex_o2")
+    assert_matches(train(Recipe(accumulate=2, clip=0.5)), states, "stoke_apex_o2")

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.optim.optimizers import has_elementwise_kernel, is_elementwise, sharded_state
-from stoke_lightning.sharding.closing import owners_of_state
-from stoke_lightning.sharding.shards import Shard, ShardView
+from stoke_lightning.sharding.shards import Shard, ShardView, owners_of_state
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 

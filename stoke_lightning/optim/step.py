@@ -13,9 +13,8 @@ from stoke_lightning.distributed.weighting import Weighting
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.hooks import without_users_hooks
 from stoke_lightning.optim import norms
-from stoke_lightning.optim.fusing import can_fuse, is_fused
 from stoke_lightning.optim.gradients import UsersGradients, plain_backward_error
-from stoke_lightning.optim.optimizers import adopt_state, check_optimizer, may_read_loss
+from stoke_lightning.optim.optimizers import adopt_state, can_fuse, check_optimizer, is_fused, may_read_loss
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.update import Update
 from stoke_lightning.sharding.shards import Shard, gradients

@@ -8,9 +8,8 @@ from torch.optim import Optimizer
 
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.hooks import without_users_hooks
-from stoke_lightning.optim.fusing import fused
 from stoke_lightning.optim.masters import PreciseLoading, on_masters
-from stoke_lightning.optim.optimizers import has_elementwise_kernel, is_torch_elementwise
+from stoke_lightning.optim.optimizers import fused, has_elementwise_kernel, is_torch_elementwise
 from stoke_lightning.optim.whole_step import WholeMasters
 from stoke_lightning.sharding.shards import Shard
 

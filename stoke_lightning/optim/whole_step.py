@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.optim.masters import empty_master, master_gradient, replacing_parameters
-from stoke_lightning.sharding.closing import owners_of_state
 from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.sharding.ops.owners import move_to
-from stoke_lightning.sharding.shards import Shard, ShardView
+from stoke_lightning.sharding.shards import Shard, ShardView, owners_of_state
 from stoke_lightning.sharding.tensor import ShardedTensor
 from stoke_lightning.sharding.values import Value
 from stoke_lightning.sharding.views import View, make_view

@@ -16,7 +16,8 @@ from stoke_lightning.engines.base import engine_running
 from stoke_lightning.optim.optimizers import needs_closure
 from stoke_lightning.own_loop.configs import ClipGradConfig, ClipGradNormConfig
 from stoke_lightning.sharding.shards import Shard, put_grad
-from stoke_lightning.strategies.base import StokeStrategy, refuse_a_sharded_module
+from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.checks import refuse_a_sharded_module
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.run import ranks_of
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from stoke_lightning.sharding.ledger import Ledger
+from stoke_lightning.sharding.shards import owners_of_state
 from stoke_lightning.sharding.tensor import ShardedTensor, make_plain
 from stoke_lightning.sharding.values import Value
 from stoke_lightning.sharding.views import views_of
@@ -31,11 +32,6 @@ def release_views(value: Value, whole: Tensor) -> None:
     for view in views_of(value):
         make_plain(view, whole if view.covers and view.shape == whole.shape else view.within(flat))
     value.tensors = None
-
-
-def owners_of_state(optimizer: Optimizer) -> list[Optimizer]:
-    """Wrappers such as Lookahead share their groups with an inner optimizer, which has state too."""
-    return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]
 
 
 def state_values(optimizers: Iterable[Optimizer]) -> set[Value]:

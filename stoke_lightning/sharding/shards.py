@@ -213,3 +213,8 @@ class ShardView:
 
 def is_reduced(shard: Shard, grad: Tensor | None) -> bool:
     return isinstance(grad, ShardedTensor) and grad.value.layout == shard.layout and grad.covers
+
+
+def owners_of_state(optimizer: Optimizer) -> list[Optimizer]:
+    """Wrappers such as Lookahead share their groups with an inner optimizer, which has state too."""
+    return [optimizer, *(value for value in vars(optimizer).values() if isinstance(value, Optimizer))]

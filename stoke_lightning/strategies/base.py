@@ -1,6 +1,5 @@
 """The base of the strategies: it runs an `Engine` inside Lightning's Trainer."""
 
-import importlib.util
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -34,6 +33,7 @@ from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.strategies.checks import refuse_a_sharded_module
 from stoke_lightning.trainer import internals, state
 from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
@@ -42,43 +42,12 @@ from stoke_lightning.trainer.loops import own_the_loops
 from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.trainer.run import Run, ranks_of
 from stoke_lightning.utils.overrides import overriding
-from stoke_lightning.utils.settings import flag, norm_order
-
-
-def require(package: str, strategy_name: str, install: str) -> None:
-    """Fail at construction if an engine is missing, without importing it."""
-    if importlib.util.find_spec(package) is None:
-        raise ModuleNotFoundError(
-            f"strategy={strategy_name!r} needs {package}. Install it with: {install}", name=package
-        )
-
-
-def parse_step_options(clip_norm_type: Any, fuse_optimizer: Any) -> StepOptions:
-    return StepOptions(norm_order("clip_norm_type", clip_norm_type), flag("fuse_optimizer", fuse_optimizer))
 
 
 def holds_whole_module(strategy: Strategy) -> bool:
     """Whether this is one of Lightning's own strategies that leave the parameters alone."""
     others = (StokeStrategy, DeepSpeedStrategy, SingleDeviceXLAStrategy, XLAStrategy)
     return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not isinstance(strategy, others)
-
-
-def steps_by_hand(module: torch.nn.Module) -> bool:
-    """Whether the user's code calls backward and the step: under manual optimization, or in a loop of their own."""
-    return not getattr(module, "automatic_optimization", False)
-
-
-def refuse_a_sharded_module(module: torch.nn.Module) -> None:
-    for name, param in module.named_parameters():
-        if (
-            type(param).__name__ in ("DTensor", "FlatParameter")
-            or hasattr(param, "ds_id")
-            or hasattr(param, "_is_sharded")
-        ):
-            raise ValueError(
-                f"{name!r} is sharded already, and a Stoke strategy shards the module itself. Build it plainly and "
-                "pass strategy='stoke_fsdp', whose `units` setting names the modules to shard."
-            )
 
 
 class StokeStrategy(Strategy):
@@ -150,7 +119,7 @@ class StokeStrategy(Strategy):
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         """Change layers of the plain module for one `fit`."""
 
-    # What one rank does without the others
+    # The other ranks, of which there are none here
 
     def agree_on(self, call: str, *values: int, detail: str = "") -> list[int] | None:
         """Before a collective, check that all ranks are in `call`. Returns the largest values, if it has checked."""

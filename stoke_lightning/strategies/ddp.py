@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.ddp import DDPEngine
-from stoke_lightning.strategies.base import steps_by_hand
+from stoke_lightning.strategies.checks import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.trainer.callbacks import has_hooks_on_gradients
 from stoke_lightning.utils.settings import checked, flag, optional_flag, passed_on, positive

@@ -17,7 +17,7 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.deepspeed.config import STAGE_3_SIZES, agree, check_for_stage, offload_device, read_config
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
-from stoke_lightning.strategies.base import require
+from stoke_lightning.strategies.checks import require
 from stoke_lightning.strategies.sharding import ShardingStrategy
 from stoke_lightning.utils.settings import checked, integer
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from stoke_lightning.distributed import batchnorm
 from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, Request, RequestKind
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.strategies.base import StokeStrategy, parse_step_options, steps_by_hand
+from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.checks import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.launch.process_group import ProcessGroupSettings
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.ranks.launcher import return_worker_results

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
-from stoke_lightning.strategies.base import require
-from stoke_lightning.strategies.fully_sharded import FullyShardedStrategy
+from stoke_lightning.strategies.checks import require
 from stoke_lightning.strategies.oss import INSTALL_FAIRSCALE
+from stoke_lightning.strategies.sharding import FullyShardedStrategy
 from stoke_lightning.utils.settings import checked, flag, number
 
 
@@ -23,7 +23,7 @@ class StokeFairScaleFSDPStrategy(FullyShardedStrategy):
 
     Args:
         flatten_parameters: Gather and reduce a unit as one tensor, not as one for each parameter. The shards
-            of two equal modules then need not line up, as a moving average of one in the other would need.
+            of two equal modules then need not line up, so a moving average of one in the other has to gather them.
         bucket_cap_mb: Send small gradients together, in buckets of this size. With 0 each is reduced alone.
         gradient_predivide_factor: Divides gradients before they are added up. By default about the root of the
             number of ranks, which keeps fp16 gradients in range.

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from stoke_lightning.distributed.loopback import on_loopback
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
-from stoke_lightning.strategies.fully_sharded import FullyShardedStrategy
+from stoke_lightning.strategies.sharding import FullyShardedStrategy
 from stoke_lightning.utils.settings import checked, integer
 
 

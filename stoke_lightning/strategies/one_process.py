@@ -7,7 +7,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
-from stoke_lightning.strategies.base import StokeStrategy, parse_step_options
+from stoke_lightning.strategies.base import StokeStrategy
+from stoke_lightning.strategies.checks import parse_step_options
 from stoke_lightning.utils.settings import checked
 
 

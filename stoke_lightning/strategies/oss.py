@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.base import require
+from stoke_lightning.strategies.checks import require
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import checked, flag, integer

@@ -1,12 +1,14 @@
-"""The base of the strategies that work on units: their settings, and a module that never lies whole on the device."""
+"""The bases of the strategies that shard weights: their settings, and how the module is built."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -14,23 +16,27 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.units.choice import choose_blocks
+from stoke_lightning.engines.units.engine import UnitEngine
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.modules.staging import Staging, is_staged
+from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.overrides import overriding
-from stoke_lightning.utils.settings import checked, flag, optional_flag, strings
+from stoke_lightning.utils.settings import checked, flag, optional_dtype, optional_flag, strings
 
 
 class ShardingStrategy(DistributedStrategy):
     """Shards weights, and gathers one unit at a time.
 
     Args:
-        units: The modules whose weights are gathered together: class names, or module names such as "model.layers.*".
-            By default the blocks that a transformers model names, else the repeated modules.
+        units: The modules whose weights are gathered together: classes, class names, or name patterns such as
+            "model.layers.*". A pattern takes the outermost modules that it matches. By default the blocks that a
+            transformers model names, else the repeated modules.
         activation_checkpointing: Compute each unit's activations again in backward, and do not keep them.
-        gather_weights: Whether a rank may hold all weights, on its device for evaluation and in host memory after the
-            run. By default only in host memory, and not even there if the model was built in `configure_model` or on
-            the meta device.
+        gather_weights: With True, a rank holds all weights on its device during evaluation, and in host memory after
+            the run. With False it does neither: evaluation gathers one unit at a time, and the weights end up in files.
+            By default evaluation gathers one unit at a time, and the weights end up in host memory, unless the model
+            was built in `configure_model` or on the meta device.
         staging_dir: Where whole weights lie that a rank may not hold in memory. By default the temporary folder.
         no_sync: Keep whole gradients until the end of an accumulation window: less traffic, and more memory.
     """
@@ -102,3 +108,50 @@ class ShardingStrategy(DistributedStrategy):
 
     def host_tensor(self, like: Tensor) -> Tensor:
         return self.staging.empty(like) if self.shards_weights else super().host_tensor(like)
+
+
+class FullyShardedStrategy(ShardingStrategy):
+    """Weights, gradients and optimizer state are all sharded (ZeRO stage 3).
+
+    Args:
+        reshard_after_forward: Free a unit's weights after its forward, and gather them again for backward.
+        cpu_offload: Keep the shards of weights, gradients and optimizer state in host memory, and step there.
+        compute_dtype: Run on "bfloat16" or "float16" weights, with fp32 masters.
+        reduce_dtype: The type in which gradients are reduced. By default that of the weights.
+        buffer_dtype: The type of floating buffers beside half-precision weights. By default that of the weights.
+    """
+
+    wrap_order = UnitEngine.wrap_order
+
+    @checked
+    def __init__(
+        self,
+        *,
+        reshard_after_forward: bool = True,
+        cpu_offload: bool = False,
+        compute_dtype: str | torch.dtype | None = None,
+        reduce_dtype: str | torch.dtype | None = None,
+        buffer_dtype: str | torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.reshard_after_forward = flag("reshard_after_forward", reshard_after_forward)
+        self.cpu_offload = flag("cpu_offload", cpu_offload)
+        self.compute_dtype = optional_dtype("compute_dtype", compute_dtype, ("bfloat16", "float16"))
+        self.reduce_dtype = optional_dtype("reduce_dtype", reduce_dtype, ("bfloat16", "float16", "float32"))
+        self.buffer_dtype = optional_dtype("buffer_dtype", buffer_dtype, ("bfloat16", "float16", "float32"))
+
+    def refuses(self, precision: StokePrecision) -> str | None:
+        weights, compute = precision.casting.weights, self.compute_dtype
+        if compute is not None:
+            own_type = weights is not None or precision.name in ("64-true", "16-true", "bf16-true")
+            if own_type or precision.autocast_dtype not in (None, compute):
+                return f"that precision chooses the type itself. Leave compute_dtype={compute} out."
+            if compute == torch.float16 and precision.scaler is None:
+                return "compute_dtype=torch.float16 needs loss scaling. Pass precision='stoke_amp'."
+        if self.buffer_dtype is not None and weights is None and compute is None:
+            return "buffer_dtype applies beside half-precision weights. Pass compute_dtype too, or leave it out."
+        return None
+
+    def unit_options(self, module: LightningModule) -> UnitOptions:
+        return replace(super().unit_options(module), compute_dtype=self.compute_dtype, buffer_dtype=self.buffer_dtype)

@@ -13,7 +13,7 @@ def listing(names: Iterable[str], near: str = "") -> str:
     names = list(names)
     if len(names) <= _MOST_LISTED:
         return ", ".join(names) or "none"
-    closest = set(difflib.get_close_matches(near, names, _MOST_LISTED, cutoff=0))
+    closest = set(difflib.get_closename_matches(near, names, _MOST_LISTED, cutoff=0))
     return f"{', '.join(name for name in names if name in closest)} and {len(names) - _MOST_LISTED} more"
 
 
@@ -27,13 +27,13 @@ class Patterns:
             raise ValueError(f"{setting}={value!r} is not valid: pass a name pattern such as '*.weight', or a list.")
 
     def matches(self, name: str) -> bool:
-        return any(_matches(name, pattern) for pattern in self.patterns)
+        return any(name_matches(name, pattern) for pattern in self.patterns)
 
     def select(self, names: Iterable[str]) -> list[str]:
         """The names that match, in their order. A pattern that matches none of them is an error."""
         names = list(names)
         for pattern in self.patterns:
-            if not any(_matches(name, pattern) for name in names):
+            if not any(name_matches(name, pattern) for name in names):
                 raise ValueError(
                     f"The pattern {pattern!r} in `{self.setting}` matches nothing. It must match a whole name, with "
                     f"`*` for any text. The names are: {listing(names, pattern)}."
@@ -41,5 +41,6 @@ class Patterns:
         return [name for name in names if self.matches(name)]
 
 
-def _matches(name: str, pattern: str) -> bool:
+def name_matches(name: str, pattern: str) -> bool:
+    """The one meaning of a pattern, in every setting."""
     return name == pattern or fnmatchcase(name, pattern)  # a name may have brackets

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import time
+from collections import OrderedDict
 
 import lightning as L
 import pytest
@@ -523,3 +524,17 @@ def fail_alone(strategy):
 def test_a_rank_that_fails_alone_does_not_pass_pieces_off_as_weights(run):
     for found in run(fail_alone, "stoke_fsdp"):
         assert found == {name: (param.shape, True) for name, param in Net().named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("stages.*", ["stages.0", "stages.1.0", "stages.1.1"]),
+        ("*.fc", ["stages.0.fc", "stages.1.0.fc", "stages.1.1.fc"]),
+        ("stages.1*", ["stages.1.0", "stages.1.1"]),
+    ],
+)
+def test_a_star_matches_dots_and_the_outermost_matches_are_the_units(pattern, expected):
+    first, *others = (nn.Sequential(OrderedDict(fc=nn.Linear(2, 2))) for _ in range(3))
+    root = nn.ModuleDict({"stages": nn.ModuleList([first, nn.ModuleList(others)])})
+    assert choose_blocks(root, [pattern]) == [root.get_submodule(name) for name in expected]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.engines.reduced_gradients import ReducedGradients
+from stoke_lightning.engines.reduction import ReducedGradients
 from stoke_lightning.sharding.layout import Flat, Layout, even_spans
 from stoke_lightning.sharding.shards import Shard, ShardView
 

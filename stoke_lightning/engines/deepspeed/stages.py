@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from stoke_lightning.engines.deepspeed.library import drop, engine_config, start_engine
 from stoke_lightning.engines.deepspeed.own_shards import OwnShards
 from stoke_lightning.engines.deepspeed.reports import Configured
-from stoke_lightning.engines.reduced_gradients import ReducedGradients
-from stoke_lightning.engines.reduction import HookedEngine
+from stoke_lightning.engines.reduction import HookedEngine, ReducedGradients
 from stoke_lightning.modules.casting import refuse_overlapping_parameters
 from stoke_lightning.sharding.layout import Flat, even_spans
 from stoke_lightning.sharding.shards import Shard, ShardView

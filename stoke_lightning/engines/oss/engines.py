@@ -13,8 +13,7 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.ddp import DDPEngine
 from stoke_lightning.engines.oss.owners import Owners
 from stoke_lightning.engines.oss.sharded_ddp import OrderedSDDP
-from stoke_lightning.engines.reduced_gradients import ReducedGradients
-from stoke_lightning.engines.reduction import WindowEngine
+from stoke_lightning.engines.reduction import ReducedGradients, WindowEngine
 from stoke_lightning.modules.casting import refuse_overlapping_parameters
 from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.sharding.shards import Shard, ShardView

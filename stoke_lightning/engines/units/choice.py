@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from stoke_lightning.modules.names import plain_name
+from stoke_lightning.utils.patterns import name_matches
 from stoke_lightning.utils.settings import suggest
 
 # Where a parameter is registered: one place, or several if it is tied.
@@ -33,13 +34,17 @@ def _is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and not reads_only
 
 
+def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    inner = {module for block in blocks for module in block.modules() if module is not block}
+    return [block for block in blocks if block not in inner]
+
+
 def _blocks(parent: nn.Module, total: int) -> Iterator[nn.Module]:
     names = getattr(parent, "_no_split_modules", None) or ()
     # Some models list their embeddings too, and read those weights from outside.
     named = [m for m in parent.modules() if type(m).__name__ in names and "Embedding" not in type(m).__name__]
     if named:
-        inner = {module for block in named for module in block.modules() if module is not block}
-        yield from (block for block in named if block not in inner and block is not parent)
+        yield from (block for block in _outermost(named) if block is not parent)
         return
     kinds = Counter(type(child) for child in parent.children())
     for child in parent.children():
@@ -55,16 +60,15 @@ def _blocks(parent: nn.Module, total: int) -> Iterator[nn.Module]:
 
 
 def _matching(root: nn.Module, wanted: Sequence[str]) -> list[nn.Module]:
-    modules = {name: module for name, module in root.named_modules() if name and _is_called(module) and _size(module)}
+    modules = {
+        plain_name(name): module for name, module in root.named_modules() if _is_called(module) and _size(module)
+    }
+    modules.pop("", None)
     found: set[nn.Module] = set()
     for word in wanted:
-        # A `*` stands for one part of a dotted name, or "blocks.*" would also match all that is inside a block.
-        matches = {
-            module
-            for name, module in modules.items()
-            if type(module).__name__.lower() == word.lower()
-            or (name.count(".") == word.count(".") and fnmatchcase(name, word))
-        }
+        named = [module for name, module in modules.items() if name_matches(name, plain_name(word))]
+        # "blocks.*" also matches all that is inside a block.
+        matches = {*_outermost(named), *(m for m in modules.values() if type(m).__name__.lower() == word.lower())}
         if not matches:
             classes = sorted({type(module).__name__ for module in modules.values()})
             raise ValueError(

@@ -203,10 +203,12 @@ class EpochLoop(InRun, HoldsSchedulers):
 
     @override
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
-        lockstep, instead = self._run.lockstep, {}
+        lockstep = self._run.lockstep
         if lockstep.ran_out_early:  # as at the end of a stream of unknown length
-            instead["val_check_batch"] = math.inf
+            instead = {"val_check_batch": math.inf}
         elif lockstep.validation_is_due is not None:  # each rank's clock would give another answer
-            instead["_val_check_time_interval"] = -math.inf if lockstep.validation_is_due else math.inf
+            instead = {"_val_check_time_interval": -math.inf if lockstep.validation_is_due else math.inf}
+        else:
+            return super()._should_check_val_fx(data_fetcher)
         with setting(self.trainer, **instead):
             return super()._should_check_val_fx(data_fetcher)

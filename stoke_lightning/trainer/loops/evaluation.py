@@ -1,7 +1,5 @@
 """Validation, test and prediction. Ranks may have different numbers of batches, and agree at each loader's end."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.loops import _PredictionLoop
@@ -34,6 +32,9 @@ class _Uneven(InRun):
 
     _combined_loader: Any
     num_dataloaders: Any
+    _stage: RunningStage
+    # The attribute in which Lightning keeps the loaders' numbers of batches.
+    _lengths: str
     # How many loaders all ranks have finished.
     _finished = 0
 
@@ -46,24 +47,24 @@ class _Uneven(InRun):
     def _loaders_in_turn(self) -> int:
         return self.num_dataloaders if self._combined_loader._mode == "sequential" else 1
 
-    def _start(self) -> None:
+    def run(self) -> Any:
         self._lockstep.agreement.agree_on("the start of an evaluation")
         self._finished = 0
+        return super().run()  # type: ignore[misc]
 
-    @contextmanager
-    def _taking_the_longest(self, attribute: str, stage: RunningStage) -> Iterator[None]:
-        """Around `setup_data`, so that a rank without batches does not skip the loop."""
-        trainer, before, limit_name = self.trainer, getattr(self, attribute), f"limit_{stage.dataloader_prefix}_batches"
-        limit = getattr(trainer, limit_name)
+    def setup_data(self) -> None:
+        """All ranks take the lengths of the longest, so that one without batches does not skip the loop."""
+        trainer, limit_name = self.trainer, f"limit_{self._stage.dataloader_prefix}_batches"
+        limit, before = getattr(trainer, limit_name), getattr(self, self._lengths)
         with (
             setting(trainer.lightning_module, allow_zero_length_dataloader_with_multiple_devices=True),
             setting(trainer, **{limit_name: limit and 1.0}),
         ):
-            yield
-        if (lengths := getattr(self, attribute)) is not before:
+            super().setup_data()  # type: ignore[misc]
+        if (lengths := getattr(self, self._lengths)) is not before:
             self._lockstep.agreement.agree_on("the making of the evaluation loaders")
             longest = map(max, zip(*self._lockstep.agreement.gather(lengths), strict=True))
-            setattr(self, attribute, [_parse_num_batches(stage, length, limit) for length in longest])
+            setattr(self, self._lengths, [_parse_num_batches(self._stage, length, limit) for length in longest])
 
     def _before_batch(self, index: int, loader: int) -> None:
         self._finish_loaders(up_to=loader)
@@ -82,15 +83,7 @@ class _Uneven(InRun):
 
 @checked_subclass
 class UnevenEvaluationLoop(_Uneven, EvaluationLoop):
-    @override
-    def run(self) -> Any:
-        self._start()
-        return super().run()
-
-    @override
-    def setup_data(self) -> None:
-        with self._taking_the_longest("_max_batches", self._stage):
-            super().setup_data()
+    _lengths = "_max_batches"
 
     @override
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
@@ -160,15 +153,7 @@ class UnevenEvaluationLoop(_Uneven, EvaluationLoop):
 
 @checked_subclass
 class UnevenPredictionLoop(_Uneven, _PredictionLoop):
-    @override
-    def run(self) -> Any:
-        self._start()
-        return super().run()
-
-    @override
-    def setup_data(self) -> None:
-        with self._taking_the_longest("max_batches", RunningStage.PREDICTING):
-            super().setup_data()
+    _stage, _lengths = RunningStage.PREDICTING, "max_batches"
 
     @override
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
