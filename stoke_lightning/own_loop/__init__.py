@@ -1,1 +1,1 @@
-"""The original Stoke's interface for a loop of your own, on the strategies, the step and the checkpoints."""
+"""The original Stoke's interface for your own training loop, built on the strategies that the Trainer uses."""

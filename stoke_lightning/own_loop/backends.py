@@ -1,7 +1,7 @@
 """From the original's flags and config objects to a strategy and a precision.
 
-A field has the name of a setting, unless it is renamed here. One that has lost its meaning is passed on only if it was
-changed, and is then refused with its replacement.
+Each field sets the setting of the same name, unless it is renamed here. An obsolete field is passed on only if it was
+changed, so that the strategy or precision raises an error that names its replacement.
 """
 
 import warnings

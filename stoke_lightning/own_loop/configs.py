@@ -9,12 +9,16 @@ import torch
 
 
 class DistributedOptions(Enum):
+    """The values of `Stoke(distributed=...)`: the library that reduces gradients over ranks."""
+
     horovod = "horovod"
     ddp = "ddp"
     deepspeed = "deepspeed"
 
 
 class FP16Options(Enum):
+    """The values of `Stoke(fp16=...)`: the kind of mixed precision."""
+
     apex_O1 = "apex_O1"
     apex_O2 = "apex_O2"
     amp = "amp"
@@ -23,12 +27,16 @@ class FP16Options(Enum):
 
 
 class HorovodOps(Enum):
+    """How Horovod reduces gradients, for `HorovodConfig.op`. `Adasum` is refused."""
+
     Average = "Average"
     Sum = "Sum"
     Adasum = "Adasum"
 
 
 class BackendOptions(Enum):
+    """Process group backends, for `DDPConfig.backend` and `DeepspeedConfig.dist_backend`."""
+
     nccl = "nccl"
     mpi = "mpi"
     gloo = "gloo"
@@ -43,17 +51,23 @@ class StokeOptimizer(TypedDict):
 
 @dataclass
 class ClipGradConfig:
+    """For `grad_clip`: clamp each gradient element to between `-clip_value` and `clip_value`."""
+
     clip_value: float
 
 
 @dataclass
 class ClipGradNormConfig:
+    """For `grad_clip`: scale the gradients down so that the whole model's norm is at most `max_norm`."""
+
     max_norm: float
     norm_type: float
 
 
 @dataclass
 class AMPConfig:
+    """The dynamic loss scale of `fp16="amp"`. The fields are settings of `StokeAMPPrecision`."""
+
     backoff_factor: float = 0.5
     growth_factor: float = 2.0
     growth_interval: int = 2000
@@ -62,6 +76,8 @@ class AMPConfig:
 
 @dataclass
 class ApexConfig:
+    """For `fp16="apex_O1"` or `"apex_O2"`: settings of `StokeApexPrecision`. Changing `verbosity` is an error."""
+
     cast_model_outputs: torch.dtype | str | None = None
     convert_to_sync_batch_norm: bool = False
     max_loss_scale: float = 2.0**24
@@ -72,6 +88,8 @@ class ApexConfig:
 
 @dataclass
 class DDPConfig:
+    """For `distributed="ddp"`, also with FairScale. By default the launcher sets `local_rank`, the device `backend`."""
+
     local_rank: int | None = None
     auto_mpi_discovery: bool = False
     convert_to_sync_batch_norm: bool = False
@@ -87,12 +105,16 @@ class DDPConfig:
 
 @dataclass
 class FairscaleOSSConfig:
+    """For `fairscale_oss=True`: settings of `StokeOSSStrategy`. Changing `force_broadcast_object` is an error."""
+
     broadcast_fp16: bool = False
     force_broadcast_object: bool = False
 
 
 @dataclass
 class FairscaleSDDPConfig:
+    """For `fairscale_sddp=True`: settings of `StokeOSSSDDPStrategy`."""
+
     auto_refresh_trainable: bool = True
     broadcast_buffers: bool = True
     reduce_buffer_size: int = 0
@@ -103,6 +125,8 @@ class FairscaleSDDPConfig:
 
 @dataclass
 class FairscaleFSDPConfig:
+    """For `fairscale_fsdp=True`: settings of `StokeFairScaleFSDPStrategy`, some under FairScale's names."""
+
     bucket_cap_mb: float = 25
     buffer_dtype: torch.dtype | str | None = None
     clear_autocast_cache: bool = False
@@ -123,6 +147,8 @@ class FairscaleFSDPConfig:
 
 @dataclass
 class HorovodConfig:
+    """For `distributed="horovod"`: settings of `StokeHorovodStrategy`."""
+
     compression: bool = False
     convert_to_sync_batch_norm: bool = False
     gradient_predivide_factor: float = 1.0

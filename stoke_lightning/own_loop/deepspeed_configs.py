@@ -7,6 +7,8 @@ from stoke_lightning.own_loop.configs import BackendOptions
 
 
 class OffloadDevice(Enum):
+    """Where DeepSpeed offloads optimizer state or parameters. `nvme` is refused."""
+
     none = "none"
     cpu = "cpu"
     nvme = "nvme"
@@ -14,6 +16,8 @@ class OffloadDevice(Enum):
 
 @dataclass
 class DeepspeedAIOConfig:
+    """DeepSpeed's `aio` section. NVMe offload is not supported, so changing a field is an error."""
+
     block_size: int = 1048576
     ignore_unused_parameters: bool = True
     overlap_events: bool = True
@@ -24,6 +28,8 @@ class DeepspeedAIOConfig:
 
 @dataclass
 class DeepspeedActivationCheckpointingConfig:
+    """DeepSpeed's `activation_checkpointing` section, for models that call `deepspeed.checkpointing`."""
+
     contiguous_memory_optimization: bool = False
     cpu_checkpointing: bool = False
     number_checkpoints: int | None = None
@@ -34,6 +40,8 @@ class DeepspeedActivationCheckpointingConfig:
 
 @dataclass
 class DeepspeedFlopsConfig:
+    """DeepSpeed's `flops_profiler` section. Passing one turns the profiler on."""
+
     detailed: bool = True
     module_depth: int = -1
     output_file: str | None = None
@@ -43,6 +51,8 @@ class DeepspeedFlopsConfig:
 
 @dataclass
 class DeepspeedFP16Config:
+    """The loss scale of `fp16="deepspeed"`: settings of `StokeDeepSpeedPrecision`. A `loss_scale` of 0 is dynamic."""
+
     hysteresis: int = 2
     initial_scale_power: int = 16
     loss_scale: float = 0.0
@@ -52,6 +62,8 @@ class DeepspeedFP16Config:
 
 @dataclass
 class DeepspeedOffloadOptimizerConfig:
+    """ZeRO's `offload_optimizer` section: keep the optimizer state on the CPU. NVMe is refused."""
+
     buffer_count: int = 4
     device: OffloadDevice | str = "cpu"
     fast_init: bool = False
@@ -64,6 +76,8 @@ class DeepspeedOffloadOptimizerConfig:
 
 @dataclass
 class DeepspeedOffloadParamConfig:
+    """ZeRO's `offload_param` section: keep the parameter shards of stage 3 on the CPU. NVMe is refused."""
+
     buffer_count: int = 5
     buffer_size: int = 10**8
     device: OffloadDevice | str = "cpu"
@@ -74,18 +88,24 @@ class DeepspeedOffloadParamConfig:
 
 @dataclass
 class DeepspeedPLDConfig:
+    """Progressive layer drop, which DeepSpeed has removed. Passing one is an error."""
+
     theta: float = 1.0
     gamma: float = 0.001
 
 
 @dataclass
 class DeepspeedTensorboardConfig:
+    """DeepSpeed's `tensorboard` section, which is not supported. Passing one is an error."""
+
     output_path: str = ""
     job_name: str = "DeepSpeedJobName"
 
 
 @dataclass
 class DeepspeedZeROConfig:
+    """DeepSpeed's `zero_optimization` section. A size of None takes the default of `StokeDeepSpeedStrategy`."""
+
     allgather_bucket_size: int = 5 * 10**8
     allgather_partitions: bool = True
     contiguous_gradients: bool = False
@@ -109,6 +129,8 @@ class DeepspeedZeROConfig:
 
 @dataclass
 class DeepspeedConfig:
+    """For `distributed="deepspeed"`: the config of `StokeDeepSpeedStrategy`. Its `fp16` is for `fp16="deepspeed"`."""
+
     activation_checkpointing: DeepspeedActivationCheckpointingConfig | None = field(
         default_factory=DeepspeedActivationCheckpointingConfig
     )

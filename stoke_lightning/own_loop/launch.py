@@ -1,4 +1,4 @@
-"""Telling a strategy what the Trainer would: its device, and its place among the ranks that a launcher started."""
+"""Setting up a strategy without a Trainer: its device, and its rank in the job that a launcher started."""
 
 import os
 from contextlib import nullcontext
@@ -34,7 +34,7 @@ class Placement:
 
 
 class _Variables(TorchElasticEnvironment):
-    """torchrun's variables, whoever set them. A process group that is there already knows better."""
+    """Reads torchrun's environment variables, whoever set them. An existing process group takes precedence."""
 
     def world_size(self) -> int:
         return dist.get_world_size() if dist.is_initialized() else super().world_size()
@@ -94,7 +94,7 @@ def place(strategy: StokeStrategy, placement: Placement) -> None:
 
 def connect(strategy: StokeStrategy) -> None:
     cluster = getattr(strategy, "cluster_environment", None)
-    # Horovod's own strategy looks after that itself.
+    # Under horovodrun, the Horovod strategy enters `connecting` itself. The others need it done here.
     foreign = isinstance(cluster, HorovodrunEnvironment) and not isinstance(strategy, StokeHorovodStrategy)
     with cluster.connecting(None) if cluster is not None and foreign else nullcontext():
         strategy.setup_environment()

@@ -1,4 +1,4 @@
-"""The losses of an own loop, averaged over ranks, with no wait for them or for the device until someone reads."""
+"""The `Stoke` object's losses, averaged over ranks. Nothing waits for a rank or the device until they are read."""
 
 import atexit
 from collections.abc import Callable, Sequence
@@ -25,9 +25,9 @@ class Losses(NamedTuple):
 
 
 class LossTracker:
-    """Each training loss is sent once, in the background and in a group of its own, so one rank alone may read.
+    """Each training loss is all-reduced asynchronously in a separate process group, so one rank alone may read.
 
-    All that is tracked is linear in the losses. So each rank follows its own, and only the last message matters.
+    Every tracked value is linear in the losses. So each rank tracks its own, and only the last all-reduce matters.
     """
 
     def __init__(self, count: int, weight: float, device: torch.device, group: dist.ProcessGroup | None) -> None:
@@ -79,7 +79,7 @@ class LossTracker:
         return {"losses": [*self.read()], "averaged": self.averaged, "in_window": self.in_window}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """With None, or the state of another number of losses, it starts anew."""
+        """Resets the tracker if `state` is None, or is for a different number of loss functions."""
         self.read()
         fits = state is not None and len(state["losses"][0]) == self._own.shape[1]
         self._own = self._own.new_tensor(state["losses"]) if state and fits else torch.zeros_like(self._own)
@@ -92,7 +92,7 @@ _TRACKERS: WeakSet[LossTracker] = WeakSet()
 
 @atexit.register
 def _finish_sending() -> None:
-    """gloo's thread would abort a process that ends under it."""
+    """gloo aborts a process that exits during an all-reduce."""
     for work in (tracker._work for tracker in _TRACKERS if tracker._work is not None):
         with suppress(RuntimeError):
             work.wait(_LAST_WAIT)

@@ -1,4 +1,4 @@
-"""What a `Stoke` object tells and prints."""
+"""The properties and print methods of the `Stoke` object."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,32 +49,37 @@ class Reporting:
 
     @property
     def status(self) -> StokeStatus:
+        """The validated flags and configs that this object runs with."""
         return self._status
 
     @property
     def rank(self) -> int:
+        """The global rank of this process; 0 if it is the only one."""
         return self._run.engine.ranks.rank
 
     @property
     def model_access(self) -> nn.Module:
+        """The module that was passed as `model`. Its parameters act as whole tensors, even if sharded."""
         return self._run.engine.module
 
     @property
     def loss_access(self) -> Any:
+        """The function or functions that were passed as `loss`."""
         return self._loss
 
     @property
     def optimizer(self) -> Optimizer:
-        """An ordinary one under every backend, for schedulers."""
+        """The optimizer, for schedulers: an ordinary one under every backend. Only `step` may step it."""
         return self._run.optimizer
 
     @property
     def scaler(self) -> LossScaler | None:
+        """The loss scaler, or None without loss scaling. It has `get_scale`, but is not a `GradScaler`."""
         return self._run.precision.scaler
 
     @property
     def fp16_state_dict(self) -> dict[str, Any] | None:
-        """As APEX has it under APEX's levels, else as `GradScaler` has it."""
+        """The loss scaler's state, or None: in APEX's format under an APEX level, else in `GradScaler`'s."""
         if self.scaler is None:
             return None
         scales = self.scaler.state_dict() or [{"scale": self.scaler.get_scale(), "clean_steps": 0}]
@@ -86,14 +91,14 @@ class Reporting:
 
     @property
     def num_model_parameters(self) -> int:
-        """The trainable ones of the whole model, with tied weights once."""
+        """The number of trainable parameters in the whole model. Tied weights count once."""
         return sum(shard.shape.numel() for shard in self._run.engine.view if shard.param.requires_grad)
 
     # Losses
 
     @property
     def step_loss(self) -> Any:
-        """The latest loss, undivided and averaged over ranks. If it is an evaluation's, every rank must read it."""
+        """The latest loss, undivided and averaged over ranks. After an evaluation loss, every rank must read it."""
         return shaped_like(self._loss, self._losses.latest(self._mean_over_ranks))
 
     @property
@@ -121,30 +126,35 @@ class Reporting:
     # Printing
 
     def print(self, msg: str | Sequence[str], single_line: bool = False) -> None:
-        """On the ranks in `info_rank`."""
+        """Print on the ranks in `info_rank`."""
         if self.rank in self._info_ranks:
             unrolled_print(msg, single_line)
 
     def print_on_devices(self, msg: str | Sequence[str], rank: int | Sequence[int] | None = 0) -> None:
+        """Print on the given rank or ranks, whatever `info_rank` is."""
         if self.rank in listed_ranks("rank", rank):
             unrolled_print(msg)
 
     def print_synced_loss(
         self, loss: Loss, prepend_msg: str = "Step Synced Loss", device: Any = None, single_line: bool = False
     ) -> None:
-        """Of a result of `loss`, without its division for accumulation. Every rank must call it."""
+        """Print a result of `loss`, averaged over ranks and not divided for accumulation. Every rank must call it."""
         factor = self.grad_accum if self.model_access.training else 1
         values = [value * factor for value in as_list(self.detach_and_sync_loss(loss, device))]
         self._print_losses(prepend_msg, shaped_like(loss, values), single_line)
 
     def print_ema_loss(self, prepend_msg: str = "Current EMA Loss", single_line: bool = False) -> None:
+        """Print `ema_loss` on the ranks in `info_rank`."""
         if self.rank in self._info_ranks:
             self._print_losses(prepend_msg, self.ema_loss, single_line)
 
     def print_mean_accumulated_synced_loss(
         self, prepend_msg: str = "Mean Accumulated & Synced Loss", pre_backwards: bool = True, single_line: bool = False
     ) -> None:
-        """Prints only in a window's last batch. `pre_backwards`: whether you call it before or after `backward`."""
+        """Print the accumulation window's mean loss over all ranks. It prints only in the window's last batch.
+
+        `pre_backwards` says whether you call it before that batch's `backward`.
+        """
         count = self._losses.in_window
         if self.rank in self._info_ranks and count and self._run.position + bool(pre_backwards) == self.grad_accum:
             means = [total / count for total in self._losses.read().window_sum]
@@ -156,10 +166,12 @@ class Reporting:
         self.print([f"{name}: {value:.3f}" for name, value in zip(labels, as_list(values), strict=True)], single_line)
 
     def print_num_model_parameters(self, normalize: ParamNormalize = ParamNormalize.MILLION) -> None:
+        """Print `num_model_parameters`, in the unit `normalize`."""
         count = self.num_model_parameters / normalize.value
         self.print(f"Total Trainable Model Parameters: {count:.3f} {normalize.name}")
 
     def dump_model_parameter_info(self) -> None:
+        """Print the name, whole shape, device and type of each trainable parameter."""
         shards = [shard for shard in self._run.engine.view if shard.param.requires_grad]
         self.print(
             [f"Name: {s.name}, Shape: {s.shape}, Device: {s.weight.device}, dtype: {s.weight.dtype}" for s in shards]

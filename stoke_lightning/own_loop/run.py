@@ -1,4 +1,4 @@
-"""Driving an engine and the shared step from calls that come in any order."""
+"""Running an engine and the optimizer step for a user's loop, whose calls may come in any order."""
 
 import atexit
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from stoke_lightning.strategies.base import StokeStrategy, refuse_a_sharded_modu
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.run import ranks_of
 
-# In the order of their making, which all ranks share.
+# In order of creation, which is the same on all ranks.
 _RUNS: list["ref[LoopRun]"] = []
 
 
@@ -36,7 +36,7 @@ class LoopRun:
         self.strategy, self.precision, self.window = strategy, strategy.stoke_precision, window
         # The backward passes of the current window.
         self.position = 0
-        # What a checkpoint brought of that window: its unscaled gradients, and whether they had overflowed.
+        # From a checkpoint saved within this window: its unscaled gradients, and whether they had overflowed.
         self.carried: dict[Shard, Tensor] = {}
         self.carried_overflow = False
         # Whether a forward pass awaits its backward.
@@ -71,7 +71,7 @@ class LoopRun:
         self._has_statistics = any(getattr(inner, "track_running_stats", False) for inner in model.modules())
 
     def keep_until_closed(self) -> None:
-        """For a run that may have changed the whole process, as Horovod's threads and stand-ins for CUDA do.
+        """Keep a run alive that may have changed process-wide state, such as Horovod's threads or CUDA stand-ins.
 
         The garbage collector would undo that under a later run, or at exit wait for a thread that has ended.
         """
@@ -88,7 +88,7 @@ class LoopRun:
             self._until_closed.close()
 
     def rest(self) -> None:
-        """Leave a forward pass that has had no backward, or an evaluation."""
+        """End an evaluation, or a forward pass that has had no backward."""
         self._go_on()
         if self._in_step:
             self._in_step = False
@@ -174,7 +174,7 @@ class LoopRun:
             self.engine.sync_buffers()
 
     def _add_carried(self) -> None:
-        """To gradients that are reduced and unscaled."""
+        """Add the checkpoint's gradients to the current ones, which must be reduced and unscaled."""
         view = self.engine.view
         with view.writing("the adding of a checkpoint's gradients") if self.carried else nullcontext():
             while self.carried:

@@ -1,4 +1,4 @@
-"""The neutral checkpoint, from and to an own loop."""
+"""Saving and loading for the `Stoke` object, in the same checkpoint format as the Trainer's."""
 
 import os
 from pathlib import Path

@@ -110,16 +110,17 @@ class Stoke(Reporting):
     # The loop
 
     def DataLoader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader:
-        """torch's, with the batch size filled in, and batches that arrive on the device."""
+        """Make a torch `DataLoader` that uses `batch_size_per_device` and moves its batches to the device."""
         loader = make_loader(dataset, self.status, self._run.engine.ranks.device, by_name(args, kwargs))
         self._run.strategy.process_dataloader(loader)
         return loader
 
     def model(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's forward pass. With gradients enabled it is a training call, which every rank must make."""
         return self._run.forward(args, kwargs)
 
     def loss(self, *args: Any, **kwargs: Any) -> Any:
-        """While the model is in training mode, the result is divided by `grad_accum_steps`."""
+        """Compute the loss or losses. In training mode the result is divided by `grad_accum_steps`."""
         training = self.model_access.training
         if training and torch.is_grad_enabled():  # an evaluation's copies of the weights would take no gradient
             self._run.leave_evaluation()
@@ -133,7 +134,7 @@ class Stoke(Reporting):
         return shaped_like(self._loss, losses)
 
     def backward(self, loss: Loss) -> None:
-        """The gradients of several losses are added up."""
+        """Run backward on a result of `loss`, with any loss scaling. The gradients of several losses are summed."""
         if not as_list(loss) or not all(isinstance(part, Tensor) for part in as_list(loss)):
             raise TypeError(f"`backward` takes a tensor, or a list or tuple of them, and was given {loss!r}.")
         self._losses.send()
@@ -146,6 +147,7 @@ class Stoke(Reporting):
             self.reset()
 
     def zero_grads(self) -> None:
+        """Clear the gradients, without starting a new accumulation window."""
         self._run.clear_gradients()
 
     def reset(self) -> None:
@@ -154,6 +156,7 @@ class Stoke(Reporting):
         self._run.position = self._losses.in_window = 0
 
     def reset_ema(self) -> None:
+        """Restart `ema_loss` from the next training loss."""
         self._losses.averaged = 0
 
     def reset_tracking(self) -> None:
@@ -163,15 +166,16 @@ class Stoke(Reporting):
         self._losses.load_state_dict(None)
 
     def barrier(self) -> None:
+        """Wait until every rank has called it."""
         self._run.strategy.barrier()
 
     @torch.inference_mode(False)
     def close(self) -> None:
-        """Leave the model plain: whole, and holding the master weights. Every rank must call it."""
+        """Unwrap the model, which is left unsharded and holding the master weights. Every rank must call it."""
         self._losses.read()
         self._run.close()
 
-    # Checkpoints. Every rank must call these. Training could not update the tensors that inference mode makes.
+    # Checkpoints. Every rank must call these. Inference mode is off, since training could not update its tensors.
 
     @torch.inference_mode(False)
     def save(
@@ -209,7 +213,7 @@ class Stoke(Reporting):
         tag = self._run.strategy.peers().first(choose_tag)
         target, problem = os.path.join(path, tag), find_unsafe(extras, "extras")
         saving.save(self._run, self._losses, target, None if problem else extras)
-        if problem:  # only now, since it must not cost the checkpoint
+        if problem:  # raised after the save, so that bad extras do not lose the checkpoint
             raise TypeError(
                 f"{problem}, which weights_only=True would not load. {target} is saved without extras. {ADVICE}"
             )
