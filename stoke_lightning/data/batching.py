@@ -21,16 +21,18 @@ def bucketed_batch(
     drop_last: bool = False,
     seed: int | None = None,
 ) -> Iterator[Any]:
-    """Batches of samples of similar length. A bucket gives a batch as soon as it has one.
+    """Group a stream into batches of similar length. A bucket yields a batch as soon as it is full.
 
     Args:
-        buckets: Rising boundaries. A length that equals one goes above it. Without any, batches are in order.
-        element_length_fn: Gives a sample's length. Boundaries need it.
+        data_iterator: The samples. It is read once.
+        batch_size: The samples in each batch.
+        buckets: Increasing length boundaries, each the least length of a bucket. Without any, the order is kept.
+        element_length_fn: Returns a sample's length. Required with `buckets`.
         collate_fn: Makes a batch of a list of samples. By default torch's.
-        drop_last: Drop what the buckets hold at the end. Otherwise that is shuffled together and batched.
-        seed: Of that shuffle. By default it draws from Python's `random`, which `seed_everything` seeds.
+        drop_last: Drop the samples left in the buckets at the end. Otherwise they are shuffled together and batched.
+        seed: The seed of that shuffle. By default it uses Python's `random`, which `seed_everything` seeds.
     """
-    # No generator itself, so that bad settings are refused at the call.
+    # This function is not a generator, so that bad settings raise at the call and not at the first batch.
     size, boundaries = integer("batch_size", batch_size, 1), _boundaries(buckets)
     if boundaries and element_length_fn is None:
         raise ValueError("buckets needs element_length_fn, a function that gives a sample's length, such as `len`.")

@@ -23,14 +23,19 @@ class BucketedDistributedSampler(Redrawn):
     Buckets hold whole global batches, so that only the epoch's last batch can be short.
 
     Args:
+        dataset: A dataset with indices and a length.
         buckets: How many buckets of about equal size. A dataset with fewer global batches has a bucket for each.
-        batch_size: Of one rank.
-        sorted_idx: The samples' indices in order of length. Or pass `lengths`, which has one for each sample.
-        backend: "ddp", "horovod" or "deepspeed". With any of them, finding no ranks is an error.
+        batch_size: The batch size of one rank.
+        sorted_idx: The samples' indices in order of length. Pass this or `lengths`.
+        backend: "ddp", "horovod" or "deepspeed". With any of them, a missing process group is an error.
         allow_bucket_overlap: The short last batch comes from all buckets, and not from that of the longest samples.
-        num_replicas: With `rank`, in place of those of the run.
+        num_replicas: The world size. By default the run's. Pass it together with `rank`.
+        rank: This process's rank. By default the run's.
+        shuffle: Shuffle the samples within each bucket, and the order of the batches, in each epoch.
+        seed: The seed of that shuffle, to which the epoch is added. Pass the same on all ranks.
         drop_last: Leave out the short last batch.
         info_rank: The rank that prints the numbers of buckets and batches, once.
+        lengths: The length of each sample, in place of `sorted_idx`.
     """
 
     @checked
@@ -51,7 +56,7 @@ class BucketedDistributedSampler(Redrawn):
         *,
         lengths: Sequence[float] | None = None,
     ) -> None:
-        # The base class, for whose sake Lightning leaves this sampler in place, would ask for the rank now.
+        # No `super().__init__`, which needs the rank now. The base class only stops Lightning replacing this sampler.
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise TypeError(
                 f"BucketedDistributedSampler needs a dataset with indices and a length, which {type(dataset).__name__} "
@@ -129,7 +134,7 @@ class BucketedDistributedSampler(Redrawn):
             )
 
     def _reader(self) -> BatchSampler | None:
-        """Outside a Stoke strategy, only the call stack tells a sampler who reads it."""
+        """The batch sampler that iterates over this one. Outside a Stoke strategy, only the call stack shows it."""
         frame = inspect.currentframe()
         for _ in range(_FRAMES_TO_READER):
             if frame is None or (frame := frame.f_back) is None:
@@ -140,7 +145,7 @@ class BucketedDistributedSampler(Redrawn):
 
     @property
     def fingerprint(self) -> int:
-        """Of what `order` depends on, besides its arguments."""
+        """A checksum of what `order` depends on, besides its arguments."""
         settings = repr((self.buckets, self.shuffle, self.allow_bucket_overlap)).encode()
         return zlib.crc32(self._sorted.tobytes(), zlib.crc32(settings))
 
@@ -148,7 +153,7 @@ class BucketedDistributedSampler(Redrawn):
         return max(min(self.buckets, len(self._sorted) // size), 1)
 
     def order(self, seed: int, size: int) -> np.ndarray:
-        """Each sample once, in global batches of `size`. The number of ranks has no part in it."""
+        """Each sample once, in global batches of `size`. It does not depend on the world size."""
         generator = torch.Generator().manual_seed(seed)
 
         def mixed(rows: np.ndarray) -> np.ndarray:
@@ -166,14 +171,14 @@ class BucketedDistributedSampler(Redrawn):
         return np.concatenate([mixed(full.reshape(batches, size)).ravel(), last])
 
     def share(self, order: np.ndarray) -> list[int]:
-        """This rank's turns at an order, or at the rest of one."""
+        """This rank's round-robin share of an order, or of the rest of one."""
         rank, ranks = self._find_place()
         used, full = self._used(len(order)), len(order) - len(order) % (self.batch_size * ranks)
         # The last batch is filled up from itself, which keeps it within its bucket.
         return np.concatenate([order[:full], np.resize(order[full:], used - full)])[rank::ranks].tolist()
 
     def _used(self, samples: int) -> int:
-        """How many all ranks take together."""
+        """How many samples all ranks take together, after padding or dropping."""
         ranks = self.num_replicas
         if self.drop_last:
             return samples - samples % (self.batch_size * ranks)

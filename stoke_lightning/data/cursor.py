@@ -1,4 +1,4 @@
-"""A cursor goes through a loader as `iter(loader)` would, and can tell its position and return to one."""
+"""A cursor iterates over a loader as `iter(loader)` would, and can save its position and resume from it."""
 
 import copy
 import warnings
@@ -24,7 +24,7 @@ State = Mapping[str, Any]
 
 
 class Cursor:
-    """For any iterable. It returns to a position by starting the pass as it started then, and reading up to there."""
+    """For any iterable. It resumes by restoring the pass's initial random state and skipping the batches read."""
 
     def __init__(self, loader: Any, world_size: int) -> None:
         self.loader, self.world_size = loader, world_size
@@ -39,7 +39,7 @@ class Cursor:
         self._resume: State | None = None
         # While it is set, a pass is empty and leaves the loader alone.
         self.waiting = False
-        # Set while an epoch is opened. Any other pass is that of a short loader beside a longer one.
+        # Set while an epoch starts. Any other pass restarts a short loader that is cycled beside a longer one.
         self.opens_epoch = False
         self._pass = 0
         # Lightning tells samplers the epoch, and not datasets.
@@ -88,7 +88,7 @@ class Cursor:
         return iterator
 
     def state(self) -> dict[str, Any]:
-        """Taken often, so it shares what does not change."""
+        """Called often, so the parts that do not change are not copied."""
         generators = [generator_state(generator) for generator in self._generators]
         state = {"count": self.count, "start": self._start, "first": self._first, "generators": generators}
         return state | {"layout": self.layout, "pass": self._pass}
@@ -109,11 +109,11 @@ class Cursor:
         return {**saved, "count": round(saved["count"] * ratio)}
 
     def resume_pass(self, saved: State) -> None:
-        """The next pass goes on from there. It leaves the global generators in any state."""
+        """Make the next pass continue from `saved`. The caller must restore the global generators afterwards."""
         self._resume = saved
 
     def resume_after_pass(self, saved: State) -> None:
-        """The next pass is the one that would have followed."""
+        """Make the next pass the one that would have followed the finished pass in `saved`."""
         self._set_generators(saved["generators"])
 
     def close(self) -> None:
@@ -178,7 +178,7 @@ def warn_inexact(reason: str) -> None:
 
 
 def _generators_of(loader: Any) -> list[Any]:
-    """Those of the loader, its samplers and its dataset."""
+    """The random generators of the loader, its samplers and its dataset."""
     found: dict[int, Any] = {}
     owners, visited = [loader], set()
     while owners:

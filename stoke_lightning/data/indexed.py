@@ -26,7 +26,7 @@ class _Indices(Iterator[Any]):
 
     def __init__(self, sampler: Any, describe: Callable[[], State] | None) -> None:
         self.sampler, self._describe = sampler, describe
-        # While a loader starts in the middle of a pass, its workers get no task.
+        # Set while a loader is reopened mid-pass, so that its workers prefetch nothing yet.
         self.held = False
         self.source: Iterator[Any] = iter(())
         # The pass's order if it is known, and a checksum of its first indices.
@@ -62,7 +62,7 @@ class IndexedCursor(Cursor):
         self._shares_order = order.has_shared_order(loader, world_size)
         describe = (lambda: order.describe(order.sampler_of(loader))) if self._shares_order else None
         self._indices = _Indices(loader._index_sampler, describe)
-        # If the rest of this pass was divided anew: the samples that all ranks had taken, and this rank's count then.
+        # If the rest of this pass was redistributed: the samples that all ranks had taken, and this rank's count then.
         self._redistributed: tuple[int, int] | None = None
         # By worker, its random state after the last of its batches that was given out.
         self._workers: dict[int, State] = {}
@@ -94,14 +94,14 @@ class IndexedCursor(Cursor):
         return self._start_loader()
 
     def _start_loader(self) -> Iterator[Any]:
-        """On a copy, so that the user's loader stays as it is."""
+        """Iterate over a copy, so that the user's loader is not modified."""
         loader, twin = self.loader, copy.copy(self.loader)
         vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self._indices
         twin._iterator = self._persistent
         if loader.num_workers:
             twin.collate_fn = Reporting(loader.collate_fn)
             twin.worker_init_fn = Restoring(loader.worker_init_fn, dict(self._workers))
-        if not self._seeded:  # so that new workers draw no seed where the saved run, with its old ones, drew none
+        if not self._seeded:  # the saved run's persistent workers drew no seed here, so the new ones must not either
             twin.generator = torch.Generator()
         iterator = iter(twin)
         self._persistent, self._next_seeds = twin._iterator, twin._iterator is None
@@ -112,7 +112,7 @@ class IndexedCursor(Cursor):
         self._indices.held = True
         iterator = self._start_loader()
         self._indices.held = False
-        if not self.loader.num_workers:  # else the sampler was first asked just now
+        if not self.loader.num_workers:  # with workers, `iter` has started the sampler already
             self._set_random_state(self._first)
         # A sampler with a random state must run itself, to end the pass in the state that it would have.
         stateless = isinstance(order.sampler_of(self.loader), DistributedSampler)

@@ -1,4 +1,4 @@
-"""An epoch's order of all samples, as a short recipe, and dividing the rest of it among any number of ranks."""
+"""Describing an epoch's sample order by a short recipe, and splitting its remainder among any number of ranks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def has_shared_order(loader: DataLoader[Any], world_size: int) -> bool:
-    """Whether the ranks take turns at one known order, which has each sample once."""
+    """Whether the ranks draw round-robin from one reproducible order, which has each sample once."""
     if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
         return False
     sampler = sampler_of(loader)
@@ -37,7 +37,7 @@ def sample_count(sampler: Any) -> int:
 
 
 def describe(sampler: Any) -> dict[str, Any]:
-    """To be called just before the sampler gives its first index."""
+    """The recipe that reproduces the sampler's order. Call it just before the sampler gives its first index."""
     recipe: dict[str, Any] = {"samples": sample_count(sampler)}
     if isinstance(sampler, BucketedDistributedSampler):
         size = sampler.batch_size * sampler.num_replicas
@@ -51,7 +51,7 @@ def describe(sampler: Any) -> dict[str, Any]:
 
 
 def can_follow(sampler: Any, recipe: Mapping[str, Any]) -> bool:
-    """Whether the recipe is for these samples and, if it is for buckets, for these."""
+    """Whether the recipe was made for the same number of samples, and the same buckets if any."""
     buckets = sampler.fingerprint if isinstance(sampler, BucketedDistributedSampler) else None
     return bool(recipe["samples"] == sample_count(sampler) and recipe.get("buckets") == buckets)
 
@@ -62,7 +62,7 @@ def _order(recipe: Mapping[str, Any]) -> np.ndarray:
         generator.manual_seed(recipe["seed"])
     elif "generator" in recipe:
         set_generator_state(generator, recipe["generator"])
-    elif "global" in recipe:  # from which `RandomSampler` draws the seed of its own
+    elif "global" in recipe:  # `RandomSampler` seeds its own generator from the global one
         set_generator_state(generator, recipe["global"])
         generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=generator)))
     else:
@@ -85,5 +85,5 @@ def _share(sampler: Any, order: np.ndarray, taken: int) -> list[int]:
     rank, ranks = (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
     left = max(len(order) - taken, 0)
     each = left // ranks if getattr(sampler, "drop_last", False) else -(-left // ranks)
-    # As in any epoch, the first samples fill up a last round that is short.
+    # As in any epoch, the first samples pad a remainder that does not divide by the ranks.
     return order.take(np.arange(taken + rank, taken + each * ranks, ranks), mode="wrap").tolist()

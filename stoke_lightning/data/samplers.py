@@ -1,4 +1,4 @@
-"""Samplers that give one order of the samples at any world size. Ranks take turns at it."""
+"""Samplers that give the same sample order at any world size. Ranks draw from it round-robin."""
 
 import random
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 
-# What to do with a last round that has too few samples for all ranks.
+# What to do with the last samples if they do not divide by the ranks.
 Remainder = Literal["repeat", "drop", "keep"]
 
 # Samplers add the epoch to their seed, so the seeds of loaders and of passes lie far apart.
@@ -23,7 +23,7 @@ LARGEST_SEED = 2**53 - 1
 
 
 def place_in_group() -> tuple[int, int] | None:
-    """The rank and the number of ranks. Every engine forms this group, Horovod too."""
+    """The rank and world size in the default process group, if any. Every engine creates it, Horovod too."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
 
 
@@ -40,7 +40,7 @@ def _is_plain_shuffle(sampler: Any) -> bool:
 
 
 class Redrawn(DistributedSampler[Any]):
-    """A loader that is cycled within an epoch gets another order for each pass."""
+    """A sampler that reshuffles for each pass, when its loader is cycled within an epoch."""
 
     _pass = 0
 
@@ -50,7 +50,7 @@ class Redrawn(DistributedSampler[Any]):
 
 
 class PlainShare(Redrawn):
-    """torch's order, which a resume at another world size knows, of a dataset that may grow between epochs."""
+    """`DistributedSampler`'s order, which can resume at another world size. The dataset may grow between epochs."""
 
     def __len__(self) -> int:
         whole, short = divmod(len(self.dataset), self.num_replicas)  # type: ignore[arg-type]
@@ -62,7 +62,7 @@ class PlainShare(Redrawn):
 
 
 class Share(Redrawn):
-    """Turns at the order of another sampler, which every rank draws from one seed. It has that one's attributes."""
+    """This rank's share of another sampler's order, seeded alike on all ranks. Attributes go to that sampler."""
 
     def __init__(self, sampler: Any, rank: int, ranks: int, seed: int, remainder: Remainder) -> None:
         own = {"rank": rank, "num_replicas": ranks, "seed": seed, "epoch": 0, "_pass": 0, "_remainder": remainder}
@@ -100,7 +100,7 @@ def turns_at(order: Iterator[Any], rank: int, ranks: int, remainder: Remainder) 
 
 
 def _drawn(sampler: Any, seed: int) -> Iterator[Any]:
-    """The sampler's order, from random states of its own: the global ones and its generator's are left as they were."""
+    """The sampler's order under `seed`. The global generators and the sampler's own keep their state."""
     own = getattr(sampler, "generator", None)
     generators = [own] if isinstance(own, torch.Generator) else []
 

@@ -1,4 +1,4 @@
-"""A shuffle buffer over a stream, which ranks and their loaders' workers share out."""
+"""A shuffle buffer over a stream, split among ranks and their loaders' workers."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from stoke_lightning.data.samplers import LARGEST_SEED, Remainder, place_in_group, turns_at
 from stoke_lightning.utils.settings import checked, choice, integer
 
-# The entries of the clock. Each reader then has one, in which it counts its passes while no epoch is set.
+# Indices into the shared `_clock` tensor. From `_COUNTS` on, each reader counts its passes while no epoch is set.
 _EPOCH, _PASS, _COUNTS, _READERS = 0, 1, 2, 1024
 _UNSET = -1
 
@@ -30,8 +30,9 @@ class BufferedShuffleDataset(IterableDataset[Any]):
     Args:
         dataset: An iterable that can be read again, or a dataset with indices.
         buffer_size: How many samples each process buffers. 1 keeps the order.
-        source_splits: Among what `dataset` shares out its samples by itself: "nothing", "ranks", "workers" or "both".
-            A stream with several readers must say, since a wrong guess would repeat or lose samples.
+        seed: The seed of the shuffle, which also depends on the epoch. Pass the same on all ranks.
+        source_splits: What `dataset` already splits its samples by: "nothing", "ranks", "workers" or "both".
+            Required for a stream with several readers, since a wrong guess would repeat or lose samples.
         remainder: For samples that do not divide by the ranks: "repeat" others, "drop" them, or "keep" uneven parts.
             By default it repeats, except where a Stoke strategy would keep or drop those of any dataset.
     """
@@ -62,18 +63,18 @@ class BufferedShuffleDataset(IterableDataset[Any]):
         self.remainder = remainder if remainder is None else choice("remainder", remainder, get_args(Remainder))
         if remainder is not None and self.source_splits in ("ranks", "both"):
             raise ValueError(f"With source_splits={source_splits!r} the source decides on the remainder: leave it out.")
-        # The place of the process that pickled this, for a spawned worker, which has no process group.
+        # The parent's rank and world size, for a spawned worker, which has no process group.
         self._parents_place: tuple[int, int] | None = None
         self.join(None)
 
     def join(self, run: Run | None) -> None:
-        """Serve a run, or none. The clock is shared with workers, which may persist, and is new for this rank."""
+        """Attach to a run, or detach. Each rank gets a new clock, in shared memory for its persistent workers."""
         self.run = run
         self._clock = torch.zeros(_COUNTS + _READERS, dtype=torch.int64, device="cpu").share_memory_()
         self._clock[_EPOCH] = _UNSET if run is None else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Until it is called, each pass counts as a new epoch."""
+        """Set the epoch that seeds the shuffle. Until it is called, each pass counts as a new epoch."""
         self._clock[_EPOCH] = integer("epoch", epoch, 0)
 
     def set_pass(self, number: int) -> None:
@@ -85,7 +86,7 @@ class BufferedShuffleDataset(IterableDataset[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._clock.share_memory_()  # which a plain copy is not
+        self._clock.share_memory_()  # a deep copy is not in shared memory
 
     def __iter__(self) -> Iterator[Any]:
         info, run = get_worker_info(), self.run
@@ -120,7 +121,7 @@ class BufferedShuffleDataset(IterableDataset[Any]):
             # Readers may disagree on the epoch, as when one rank has looked at a batch. Their parts must not overlap.
             items = _shuffled(own_part(items), self.buffer_size, f"{seed} {run.rank} {worker}")
         else:
-            # The strategy gives all one epoch, so they can take turns at one order, the same at any world size.
+            # The strategy sets one epoch on all ranks, so they can split one order, the same at any world size.
             seed = f"{seed} {run.rank if by_ranks else 0} {worker if by_workers else 0}"
             items = own_part(_shuffled(items, self.buffer_size, seed))
         yield from (map(self.dataset.__getitem__, items) if self._indexed else items)

@@ -11,7 +11,12 @@ from stoke_lightning.utils.settings import checked, integer
 
 
 class SampleGenerator(Dataset[Any]):
-    """`data`, the same object, `sample_count` times. It serves as a loader if that is a batch, or as a dataset."""
+    """Repeats one object. Use it as a loader if that object is a batch, or as a dataset if it is a sample.
+
+    Args:
+        data: The batch or sample. It is not copied.
+        sample_count: How many times it is repeated.
+    """
 
     @checked
     def __init__(self, data: Any, sample_count: int) -> None:

@@ -1,4 +1,4 @@
-"""Carrying the random state of a loader's workers, so that random augmentation resumes too."""
+"""Saving and restoring the random state of a loader's workers, so that random augmentation resumes too."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Reporting:
 
 @dataclass
 class Restoring:
-    """A worker's init function that ends by giving it a saved state."""
+    """A `worker_init_fn` that runs the user's, then restores the worker's saved random state."""
 
     init: Callable[[int], None] | None
     states: Mapping[int, Mapping[str, Any]]
@@ -36,7 +36,7 @@ class Restoring:
 
 
 def start_from_batch(iterator: Any, batch: int) -> None:
-    """Set workers going that have had no task yet. Each batch must reach the worker that it would have."""
+    """Start idle workers mid-epoch, so that each batch goes to the same worker as in an uninterrupted run."""
     for _ in range(batch % iterator._num_workers):
         next(iterator._worker_queue_idx_cycle)
     for _ in range(iterator._prefetch_factor * iterator._num_workers):
