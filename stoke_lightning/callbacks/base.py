@@ -28,24 +28,27 @@ class StokeCallback(HasExtraHooks):
     """A `Callback` with more hooks. They are called on every rank, under Lightning's own strategies too."""
 
     def on_enter_fit(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
-        """Before `setup`. What is put on the stack is left after `teardown`, or at an exception."""
+        """Before `setup`. The stack is closed after `teardown`, or at an exception."""
 
     def on_enter_train(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
-        """Before `on_train_start`. The stack is left after `on_train_end`, or at an exception."""
+        """Before `on_train_start`. The stack is closed after `on_train_end`, or at an exception."""
 
     def on_enter_validate(self, trainer: Trainer, pl_module: LightningModule, stack: ExitStack) -> None:
-        """Before each `on_validation_start`. The stack is left after `on_validation_end`, or at an exception."""
+        """Before each `on_validation_start`. The stack is closed after `on_validation_end`, or at an exception."""
 
     def on_before_forward(self, trainer: Trainer, pl_module: LightningModule, batch: Any) -> None:
         """Before each training, validation, test and prediction step of the module."""
 
     def on_after_forward(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any) -> None:
-        """With what that step returned, which is not yet divided by the accumulation or scaled."""
+        """After each such step, with its outputs, which are not yet divided for accumulation or scaled."""
 
     def on_after_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, skipped: Tensor
     ) -> None:
-        """Every rank has the updated weights. `skipped` is a 0-d bool tensor: `if skipped:` may wait for the device."""
+        """After each optimizer step, once every rank has the updated weights.
+
+        `skipped` is a 0-d bool tensor, so `if skipped:` may wait for the device.
+        """
 
     def on_after_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """After Lightning has cleared the gradients."""
@@ -57,10 +60,10 @@ class StokeCallback(HasExtraHooks):
         """After Lightning has stepped a scheduler."""
 
     def postprocess_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Edit a checkpoint after all other hooks, just before it is written. Also one of weights alone."""
+        """Edit a checkpoint, also a weights-only one, after all other hooks and just before it is written."""
 
     def on_after_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, path: str) -> None:
-        """The checkpoint is whole. So an asynchronous save is waited for, if a callback has this hook."""
+        """After a checkpoint is completely written. Defining this hook makes asynchronous saves block."""
 
     def on_before_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, path: str) -> None:
         """Before the Trainer opens a checkpoint."""
@@ -74,7 +77,7 @@ class StokeCallback(HasExtraHooks):
         """Before anything looks at the gradients for a step or clips them. Maybe several times for one step."""
 
     def _before_clipping(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        """After that, when a module under manual optimization calls `clip_gradients`."""
+        """After `_edit_gradients`, when a module under manual optimization calls `clip_gradients`."""
 
     def _edit_update(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, skipped: Tensor) -> None:
         """Before `on_after_optimizer_step`."""
@@ -89,7 +92,7 @@ class StokeCallback(HasExtraHooks):
         """Before one of Lightning's hooks within the loops is called on any callback."""
 
     def _after_callbacks(self, trainer: Trainer, pl_module: LightningModule, hook: str) -> None:
-        """After it was called on all."""
+        """After that hook was called on all callbacks."""
         manual = hook == "on_train_start" and not pl_module.automatic_optimization
         if manual and (unused := [name for name in _AUTOMATIC_ONLY if self._has(name)]):
             warnings.warn(

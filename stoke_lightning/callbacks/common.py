@@ -40,7 +40,7 @@ def engine_of(trainer: Trainer, asker: object) -> Engine:
 
 
 def _select_shards(engine: Engine, patterns: Patterns) -> list[Shard]:
-    """The shards of which some name matches. A tied parameter has several."""
+    """The shards whose name matches. A tied parameter has several names, and any of them counts."""
     named = engine.module.named_parameters(remove_duplicate=False)
     params = {plain_name(name): param for name, param in named}
     chosen = {params[name] for name in patterns.select(params)}
@@ -64,7 +64,7 @@ def weight_matrices(engine: Engine, asker: object, patterns: Patterns | None) ->
 
 
 def agreed_ranks(trainer: Trainer, call: str) -> Ranks:
-    """For a collective outside a training step, where some rank may need the others for something else first."""
+    """The ranks, after a rank agreement. Outside a training step, another rank's request may have to run first."""
     if isinstance(trainer.strategy, StokeStrategy):
         trainer.strategy.agree_on(call)
     return ranks_of(trainer.strategy)
@@ -98,7 +98,7 @@ def is_due(trainer: Trainer, period: int) -> bool:
 
 
 def report(trainer: Trainer, values: Mapping[str, float], *, after_step: bool = False) -> None:
-    """To the loggers, and to the callbacks that monitor a value."""
+    """Send the values to the loggers, and to callbacks that monitor one."""
     trainer.callback_metrics.update({key: torch.tensor(value) for key, value in values.items()})
     internals.log_metrics(trainer, dict(values), after_step=after_step)
 
@@ -131,7 +131,7 @@ class Printer:
         if self.ranks is not None and trainer.global_rank not in self.ranks:
             return
         tag = "" if self.ranks == [0] else f"[rank {trainer.global_rank}] "
-        # Another rank cannot ask the bar to step aside, so it wipes the bar's line, which the next refresh redraws.
+        # Only rank 0 has the progress bar, so other ranks erase its line, which the next refresh redraws.
         wipe = "\r\033[K" if not trainer.is_global_zero and sys.stdout.isatty() else ""
         # One write, so that the lines of several ranks do not run together.
         tqdm.write(wipe + "".join(f"{tag}{line}\n" for line in lines), end="")

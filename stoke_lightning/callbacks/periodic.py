@@ -48,7 +48,7 @@ class Periodic(StokeCallback):
 
 class SeesGradients(Periodic):
     def _see_gradients(self, trainer: Trainer, optimizer: Optimizer, scale: Tensor | float) -> None:
-        """They are reduced, and `scale` times too large. Of several calls in one step, the first precedes clipping."""
+        """Gradients are reduced, and `scale` times too large. The first call of a step comes before clipping."""
         raise NotImplementedError
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

@@ -69,7 +69,7 @@ class Checkpoint(ModelCheckpoint):
         found = []
         for name in entries(filesystem, folder) if filesystem.isdir(folder) else ():
             match, path = self._pattern.fullmatch(name), f"{folder}/{name}"
-            # A remote folder has its name while it is written.
+            # A remote folder is visible while it is still being written, so require its index.
             if match and (is_local(filesystem) or filesystem.isfile(path) or filesystem.exists(f"{path}/{INDEX}")):
                 found.append((int(match["step"]), int(match["version"] or 0), name))
         return [os.path.join(self.dirpath, name) for *_, name in sorted(found)]
@@ -84,7 +84,7 @@ class Checkpoint(ModelCheckpoint):
                 warnings.warn(f"{error} An earlier one is taken.", stacklevel=2)
                 errors.append(error)
                 continue
-            except pickle.UnpicklingError:  # whole, and loading it says what to do
+            except pickle.UnpicklingError:  # it is complete, and loading it will advise on `weights_only`
                 pass
             return path
         if errors:
@@ -155,7 +155,7 @@ def _is_trial(trainer: Trainer) -> bool:
 
 
 def _pattern_of(filename: str) -> re.Pattern[str]:
-    """What finds the step in a name that `filename` gave."""
+    """A regex that finds the step in a name made from `filename`."""
     advice = f"filename={filename!r} is not valid: pass a name without folders that has {{step}} once"
     try:
         parts = list(string.Formatter().parse(filename))

@@ -29,7 +29,7 @@ class SaveCheckpointState(FollowsCheckpoint):
     """Beside every k-th save of `Checkpoint`, saves chosen parts in a checkpoint that is never pruned.
 
     Args:
-        k: Which saves.
+        k: How many saves of `Checkpoint` there are for each one of this callback.
         states: The parts, such as "model" or ["model", "weight_ema"]. They also start the new checkpoint's name.
     """
 

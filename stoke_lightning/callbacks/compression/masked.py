@@ -31,7 +31,7 @@ class Masked(StokeCallback, SavesToSection):
     # These exist while training runs.
     _engine: Engine
     _local: dict[Shard, LocalMask]
-    # For each optimizer that has our hook, the masks of its coming step. Within that, it lists only masters.
+    # For each hooked optimizer, the masks of its next step. Found beforehand: in the step, its groups hold masters.
     _stepping: dict[Optimizer, list[LocalMask]]
     _until_training_ends: ExitStack
 
@@ -59,10 +59,10 @@ class Masked(StokeCallback, SavesToSection):
         raise NotImplementedError
 
     def _before_update(self, trainer: Trainer, local: LocalMask) -> None:
-        """Its gradient is complete, and not masked yet. Maybe called several times for one step."""
+        """The shard's gradient is reduced, and not masked yet. May be called several times for one step."""
 
     def _after_update(self, trainer: Trainer, optimizer: Optimizer, local: LocalMask) -> None:
-        """Its master has the update, and the weights do not yet."""
+        """The shard's master is updated, and not yet copied to the weights."""
         raise NotImplementedError
 
     # Masks
@@ -127,7 +127,7 @@ class Masked(StokeCallback, SavesToSection):
     def _edit_gradients(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         # Optimizers may be replaced in the middle of a run.
         if optimizer not in self._stepping and has_step_hooks(optimizer):
-            # There the masters have the update, and the engine has yet to copy them to the weights.
+            # In that hook the masters are updated, and the engine has yet to copy them to the weights.
             self._until_training_ends.enter_context(optimizer.register_step_post_hook(partial(self._stepped, trainer)))
         prepare_gradients(trainer, optimizer)
         self._stepping[optimizer] = self._of(optimizer)

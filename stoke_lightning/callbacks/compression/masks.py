@@ -1,4 +1,4 @@
-"""Masks over parameters. They are chosen on whole tensors, so no sharding changes them, and are applied to parts."""
+"""Masks over parameters: chosen on whole tensors, so that sharding cannot change them, and applied to shards."""
 
 import zlib
 
@@ -37,11 +37,11 @@ def random_scores(shard: Shard, seed: int, step: int, device: torch.device) -> T
 
 
 class LocalMask:
-    """What this rank needs of a mask: as much as it has of the gradient."""
+    """This rank's part of a mask, sharded as the gradient is."""
 
     def __init__(self, view: ShardView, shard: Shard, on: Tensor) -> None:
         self.shard = shard
-        # For optimizer state that lies with one rank, and not as the master does.
+        # The whole mask, for optimizer state that is not sharded as the master is, such as that of an owner rank.
         self._bits = pack(on) if shard.spans else None
         own = on if view.whole_gradients or not shard.spans else None if shard.master is None else shard.take(on)
         self.off = None if own is None else ~own.to(shard.state_device)
@@ -74,7 +74,7 @@ class LocalMask:
 
     def _like(self, tensor: Tensor) -> Tensor:
         assert self.off is not None
-        return self.off.to(tensor.device)  # the master of a parameter that is unfrozen moves
+        return self.off.to(tensor.device)  # a master changes device when its parameter is unfrozen
 
 
 def _is_master(shard: Shard, key: object) -> bool:

@@ -1,4 +1,4 @@
-"""Low-bit values in the place of the weights that forward uses, for a while."""
+"""Temporarily replacing the weights that forward uses with quantized values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Quantiser:
-    """Splits a flattened weight into blocks, and scales each so that its largest element is the format's."""
+    """Splits a flattened weight into blocks, and scales each so that its largest magnitude is the format's maximum."""
 
     format: str
     # By default a row: all elements that have the same first index.
@@ -56,7 +56,7 @@ def _blocks(part: Tensor, size: int, offset: int) -> Tensor:
 
 
 class Compression:
-    """It changes the parameters in place, so it reaches every use of them. Their gradients then go to the masters."""
+    """Quantizes the parameters in place, which reaches every use of them. Their gradients then update the masters."""
 
     def __init__(self, engine: Engine, shards: Sequence[Shard], quantiser: Quantiser) -> None:
         self.engine, self._shards, self._quantiser = engine, shards, quantiser

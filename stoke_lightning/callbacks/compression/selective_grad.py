@@ -57,7 +57,7 @@ class SelectiveGrad(Masked):
         stack.enter_context(overriding(self, _before={}))
 
     def _first_mask(self, trainer: Trainer, shard: Shard, earlier: Tensor | None) -> None:
-        """An earlier mask stands, since training has changed the weights that it was chosen by."""
+        """Keep an earlier mask, since training has changed the weights that it was chosen by."""
         numel = shard.shape.numel()
         count = max(round(self.fraction * numel), 1)
         if earlier is not None and (self.mask is not None or int(earlier.sum()) == count):
@@ -84,12 +84,12 @@ class SelectiveGrad(Masked):
         return on.bool()
 
     def _after_callbacks(self, trainer: Trainer, pl_module: LightningModule, hook: str) -> None:
-        """Not sooner, since the parameters may hold compressed values until then."""
+        """Copy the masters before the update. Any sooner, the parameters may hold compressed values."""
         if hook != "on_before_optimizer_step":
             return
         shards = [local.shard for masks in self._stepping.values() for local in masks]
         self._engine.view.read_weights(shards)
-        # The first of several, since an optimizer such as LBFGS moves the weights between its evaluations.
+        # Keep the first copy of a step, since an optimizer such as LBFGS moves the weights between its evaluations.
         held = ((shard, shard.master) for shard in shards if shard not in self._before)
         self._before |= {shard: master.detach().clone() for shard, master in held if master is not None}
 

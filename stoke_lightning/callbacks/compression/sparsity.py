@@ -41,7 +41,7 @@ class Sparsity(Masked):
     """Holds a share of each chosen weight at zero, with its gradient and its optimizer state.
 
     Args:
-        sparsity: That share.
+        sparsity: The fraction of each weight that is zero.
         algorithm: "static" keeps the first mask. "gmp" prunes the smallest weights gradually. "set" and "rigl" swap
             the smallest for others, chosen at random or by their gradient.
         params: Patterns of parameter names. By default the trained weight matrices, less embeddings.
@@ -164,7 +164,7 @@ class Sparsity(Masked):
     def on_after_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer, skipped: Tensor
     ) -> None:
-        for shard in self._engine.view.of(optimizer):  # another's gradients may be masked, and wait for their step
+        for shard in self._engine.view.of(optimizer):  # another optimizer's shards may still await their step
             self._growth.pop(shard, None)
 
     def on_train_batch_end(

@@ -1,4 +1,4 @@
-"""Training through low-bit weights."""
+"""Quantization-aware training: low-bit weights in forward and backward."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,7 @@ from stoke_lightning.utils.settings import checked, choice, integer
 
 
 class WeightCompression(StokeCallback):
-    """Forward and backward use chosen weights in a low-bit format. The masters stay whole, and take the gradients.
+    """Forward and backward use chosen weights in a low-bit format. The masters keep full precision.
 
     Args:
         format: "int8", "int4", "fp8_e4m3" or "fp8_e5m2".

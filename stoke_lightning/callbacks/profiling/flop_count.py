@@ -46,14 +46,14 @@ def _formulas() -> dict[Any, Any]:
 
 
 def _attention(formula: Callable[..., int], query: int, *args: Any, **kwargs: Any) -> int:
-    """Heads that share keys cost as much as others, and older releases of the formula refuse them."""
+    """Grouped-query attention costs as much as full attention, but older releases of the formula refuse it."""
     heads = args[query].shape[1]
     shared = [torch.empty(t.shape[0], heads, *t.shape[2:], device="meta") for t in args[query + 1 : query + 3]]
     return formula(*args[: query + 1], *shared, **kwargs)
 
 
 class FlopCount(TorchDispatchMode):
-    """Every operation runs as it would have."""
+    """Counts FLOPs by type, without changing how any operation runs."""
 
     supports_higher_order_operators = True
 
@@ -102,7 +102,7 @@ class FlopCount(TorchDispatchMode):
 
 
 def _is_recomputing() -> bool:
-    """By the stack. Grad mode cannot tell: `create_graph` turns it on, and a custom function's forward turns it off."""
+    """Judged by the call stack. Grad mode cannot tell: `create_graph` turns it on, a custom function's forward off."""
     if torch._C._current_graph_task_id() == -1:
         return False
     frame: FrameType | None = sys._getframe()

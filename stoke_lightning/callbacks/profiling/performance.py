@@ -22,7 +22,7 @@ class PerfData:
     """Totals, which add up over runs, and the rates that follow from them.
 
     Args:
-        total_samples: Of all ranks.
+        total_samples: The samples that all ranks trained on.
         total_time: Seconds of training.
         total_flops: What the model computed.
         available_flops: What the devices could have computed in that time.
@@ -44,11 +44,12 @@ class PerfData:
 
     @property
     def samples_per_sec(self) -> float | None:
+        """The throughput of all ranks together, or None if nothing was timed."""
         return self.total_samples / self.total_time if self.total_time else None
 
     @property
     def flop_utilization(self) -> float | None:
-        """In percent."""
+        """`total_flops` as a percentage of `available_flops`, or None if that is 0."""
         return 100 * self.total_flops / self.available_flops if self.available_flops else None
 
     def merge(self, other: "PerfData") -> "PerfData":
@@ -59,11 +60,13 @@ class PerfData:
         return self
 
     def save(self, path: str | Path) -> None:
+        """Write the totals, the rates and `attrs` to a JSON file."""
         rates = {"samples_per_sec": self.samples_per_sec, "flop_utilization": self.flop_utilization}
         write_json(local_path("path", path), {**rates, **asdict(self)})
 
     @classmethod
     def load(cls, path: str | Path) -> "PerfData":
+        """Read a file that `save` or `SavePerformanceData` wrote."""
         try:
             content = json.loads(local_path("path", path).read_bytes())
             if missing := [name for name in _TOTALS if not isinstance(content, dict) or name not in content]:
@@ -91,7 +94,7 @@ class SavePerformanceData(Callback):
 
     @property
     def data(self) -> PerfData | None:
-        """Of the latest fit."""
+        """The data of the latest fit."""
         if self._metrics is None:
             return None
         attrs = dict(self._metrics)
@@ -117,7 +120,7 @@ class SavePerformanceData(Callback):
         self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        """With the values of the last report, since a new one would need all ranks."""
+        """Save the values of the last report, since a new one would need all ranks."""
         try:
             self._save(trainer)
         except OSError as error:  # which must not take the place of the run's own error

@@ -16,20 +16,20 @@ _OUTSIDE_A_BATCH = ("on_train_batch_start", "on_train_batch_end", "on_validation
 
 
 def modules_by_name(root: nn.Module) -> dict[str, nn.Module]:
-    """Of a compiled module and its wrapper, the module."""
+    """Submodules by their uncompiled names, without metrics. A compiled one is given without its wrapper."""
     named = {plain_name(name): module for name, module in root.named_modules() if name}
     return {name: module for name, module in named.items() if not isinstance(module, Metric)}
 
 
 def leaves(modules: Mapping[str, nn.Module]) -> list[str]:
-    """Attention is one too: it has a child, whose weights it uses and which it never calls."""
+    """The innermost modules. `MultiheadAttention` counts, since it uses its child's weights without calling it."""
     return [
         n for n, m in modules.items() if isinstance(m, nn.MultiheadAttention) or not any(True for _ in m.children())
     ]
 
 
 class _Uncopied(partial[None]):
-    """A copy of the model, such as a target network, would keep its hook for ever, and a copy of the Trainer in it."""
+    """A hook that copies as a no-op. Otherwise a copy of the model would keep it, and a copy of the Trainer."""
 
     def __reduce__(self) -> Any:
         return partial, (_ignore,)
@@ -40,7 +40,7 @@ def _ignore(*_: Any) -> None:
 
 
 class _Eager:
-    """Until the last watcher leaves. They leave in the order they came, so none can restore what it found."""
+    """Forces eager mode until the last watcher exits. They are counted, since they do not exit in reverse order."""
 
     def __init__(self) -> None:
         self._watchers, self._stance = 0, ExitStack()
@@ -68,7 +68,7 @@ class Activations:
 
     def follow(self, hook: str, wanted: bool) -> None:
         """Call it before each of Lightning's hooks."""
-        # Not sooner: in backward, activation checkpointing must run the modules again in the same way.
+        # Keep the hooks through backward, where activation checkpointing must rerun the modules in the same way.
         if hook in _OUTSIDE_A_BATCH:
             self._hooks.close()
         if hook == "on_train_batch_start" and wanted and self._modules:

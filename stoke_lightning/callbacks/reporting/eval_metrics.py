@@ -1,4 +1,4 @@
-"""Logging the torchmetrics of a module without a line of code in it."""
+"""Logging a module's torchmetrics without any logging code in the module."""
 
 import warnings
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class ModelEvalMetrics(Callback):
             raise ValueError(f"ModelEvalMetrics finds no torchmetrics metric in {type(pl_module).__name__}.")
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
-        """Not sooner, since the module may reset its metrics as the epoch starts."""
+        """Note the update counts here, since the module may reset its metrics as the epoch starts."""
         self._counts = self._counts or {name: _update_counts(metric) for name, metric in _metrics(pl_module)}
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -53,7 +53,7 @@ class ModelEvalMetrics(Callback):
                     pl_module.log(key if value.dim() == 0 else f"{key}/{index}", element, sync_dist=True)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Not sooner, since the module and Lightning may compute them too."""
+        """Reset only here, since the module and Lightning may compute the metrics too."""
         metrics = dict(_metrics(pl_module))
         while self._updated:
             metrics[self._updated.pop()].reset()

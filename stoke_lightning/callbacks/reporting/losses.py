@@ -17,9 +17,9 @@ _MOST_WAITING = 1024
 
 
 class _LossReport(Callback):
-    """Follows this rank's losses. What a subclass makes of them must be linear, so that ranks can be averaged late.
+    """Tracks this rank's losses. A subclass's `_take` must be linear, so that the mean over ranks can come last.
 
-    A weighted mean is not, so the sums of weighted losses wait for the next report.
+    A weighted mean is not linear, so weighted losses are queued and reduced at the next report.
     """
 
     worker_results = ("values", "_local", "_batches")
@@ -111,7 +111,7 @@ class _LossReport(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, after_step=True)
         self._show(trainer)
-        if self.values:  # no longer one rank's own, as a parent process may hand it to all ranks of another fit
+        if self.values:  # keep the mean, since a parent process may pass rank 0's state to all ranks of another fit
             self._local = torch.tensor([self.values.get(name, torch.nan) for name in self.names], dtype=torch.float32)
 
     def _read(self, trainer: Trainer, outputs: Any) -> Tensor | None:

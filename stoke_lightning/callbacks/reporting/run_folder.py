@@ -69,7 +69,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def as_plain_data(value: Any) -> Any:
-    """What JSON can hold of it."""
+    """The value as JSON data. Whatever JSON cannot hold becomes a string."""
     if getattr(value, "shape", None) == ():  # a number of torch or NumPy
         value = value.item()
     if isinstance(value, Mapping):
@@ -154,7 +154,7 @@ class ArtifactDirCallback(Callback):
             return
         file = self.path / "status.json"
         with suppress(FileNotFoundError, ValueError):
-            # The first failure stands. The later ones tend to say only that contact was lost.
+            # Keep the first failure. Later ones tend to say only that contact was lost.
             if "cause" in json.loads(file.read_bytes()):
                 return
         times = {"started": self._started, "ended": _now()}

@@ -42,7 +42,7 @@ def _find(owner: Any, prefix: str) -> Iterator[tuple[str, _Flag]]:
             if change := members.get(f"set_{plain}") or members.get(f"enable_{plain.removesuffix('_enabled')}"):
                 yield prefix + plain, _Flag(member, change)
         elif isinstance(member, ModuleType):
-            # That one's flags load compilers when they are read.
+            # Reading the flags of `python_native` would load compilers.
             if member.__name__ == f"torch.backends.{prefix}{name}" and name != "python_native":
                 yield from _find(member, f"{prefix}{name}.")
         elif name not in names and type(member).__module__.startswith("torch.backends"):
@@ -100,8 +100,8 @@ def _flatten(pairs: Iterable[tuple[Any, Any]], prefix: str) -> Iterator[tuple[st
 
 
 def apply(values: Mapping[str, Value]) -> Callable[[], None]:
-    """Set the flags. The result undoes that, with what it did to other flags, and leaves later changes of the rest."""
-    # It is not in `torch.backends`, but `allow_tf32` overwrites it.
+    """Set the flags. Returns a function that restores them, and any other flags that changed as a side effect."""
+    # The matmul precision is not in `torch.backends`, but `allow_tf32` overwrites it.
     matmul = _Flag(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
     flags = {"float32_matmul_precision": matmul, **{name: found for name, (found, _) in _known().items()}}
     before = {name: found.read() for name, found in flags.items()}

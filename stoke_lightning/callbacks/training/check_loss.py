@@ -103,7 +103,7 @@ class CheckLoss(Periodic):
         return None if all(good) else entries[good.index(False)]
 
     def _check_alone(self, trainer: Trainer) -> None:
-        """After an exception or a SIGTERM. Others may be gone, but a bad step shows in the weights of every rank."""
+        """Check without a collective, after an exception or SIGTERM. A bad step shows in every rank's weights."""
         if not any(step < trainer.global_step for step, *_ in self._unchecked):
             return
         with suppress(RuntimeError):  # the device may be what has failed

@@ -15,7 +15,7 @@ from stoke_lightning.callbacks.training.backend_flags import Pairs, Value, apply
 from stoke_lightning.utils.config_files import naming_syntax_errors, read_text
 from stoke_lightning.utils.settings import checked
 
-# torch's flags belong to the process, so this does too: the callbacks whose flags are set, and how to undo that.
+# Process-wide, as torch's flags are: the callbacks whose flags are set, and how to undo that.
 _in_force: list["_Flags"] = []
 _undo = ExitStack()
 
@@ -26,11 +26,6 @@ class _Flags(Callback):
 
     @checked
     def __init__(self, flags: dict[str, Any] | None = None, *, path: str | Path | None = None) -> None:
-        """
-        Args:
-            flags: Values by their dotted names below `torch.backends`, such as {"cudnn.benchmark": True}.
-            path: A YAML or JSON file of such flags. Those in `flags` take their place.
-        """
         if not isinstance(flags, (Mapping, type(None))):
             raise ValueError(
                 f"flags={flags!r} is not valid: pass a dict, such as {{'cudnn.benchmark': True}}, or a file as `path`."
@@ -38,7 +33,7 @@ class _Flags(Callback):
         self.flags = ({} if path is None else _read(local_path("path", path))) | check((flags or {}).items())
 
     def _switch(self, on: bool) -> None:
-        """All are set anew, since scopes do not nest: each hook calls the callbacks in the same order."""
+        """Reapply all active callbacks' flags, since scopes do not nest: they end in the order in which they began."""
         if on == (self in _in_force):
             return
         _in_force.append(self) if on else _in_force.remove(self)
@@ -54,7 +49,12 @@ class _Flags(Callback):
 
 
 class GlobalFlags(_Flags):
-    """Sets flags for the whole of each `fit`, `validate`, `test` and `predict`."""
+    """Sets `torch.backends` flags for the whole of each `fit`, `validate`, `test` and `predict`.
+
+    Args:
+        flags: Values by their dotted names below `torch.backends`, such as {"cudnn.benchmark": True}.
+        path: A YAML or JSON file of such flags. Those in `flags` take precedence.
+    """
 
     _narrowness = 0
 
@@ -75,7 +75,12 @@ class DebugArgsPath(GlobalFlags):
 
 
 class ScopedTrainFlags(_Flags):
-    """Sets flags while a fit trains, and not while it validates."""
+    """Sets `torch.backends` flags while a fit trains, and not while it validates.
+
+    Args:
+        flags: Values by their dotted names below `torch.backends`, such as {"cudnn.benchmark": True}.
+        path: A YAML or JSON file of such flags. Those in `flags` take precedence.
+    """
 
     _suspended = False
 
@@ -94,7 +99,12 @@ class ScopedTrainFlags(_Flags):
 
 
 class ScopedValidateFlags(_Flags):
-    """Sets flags for each validation: within a fit, its sanity check, and `validate`."""
+    """Sets `torch.backends` flags for each validation: within a fit, its sanity check, and `validate`.
+
+    Args:
+        flags: Values by their dotted names below `torch.backends`, such as {"cudnn.benchmark": True}.
+        path: A YAML or JSON file of such flags. Those in `flags` take precedence.
+    """
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._switch(True)
@@ -104,7 +114,7 @@ class ScopedValidateFlags(_Flags):
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps a key that is there twice, of which YAML would silently take the last."""
+    """Keeps duplicate keys, so that they can be refused. YAML would silently take the last."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: Pairs(loader.construct_pairs(node, deep=True)))

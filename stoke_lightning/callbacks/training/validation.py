@@ -18,7 +18,7 @@ from stoke_lightning.trainer.internals import (
     validation_interval,
 )
 
-# They change how the module runs, so they hear of a validation that Lightning knows nothing of.
+# These change how the module runs, so their hooks are also called for a validation that Lightning does not run.
 _FOLLOW_VALIDATION = (WeightEMA, ScopedTrainFlags, ScopedValidateFlags)
 
 
@@ -31,7 +31,7 @@ class ValidationCallback(StokeCallback, ABC):
 
     @abstractmethod
     def run_validation(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Called on every rank, which may each call the module differently. It is as in `validation_step`."""
+        """Your validation, run on every rank as `validation_step` is. Ranks may call the module differently."""
 
     def _before_callbacks(self, trainer: Trainer, pl_module: LightningModule, hook: str) -> None:
         if hook == "on_validation_epoch_end" and not trainer.sanity_checking:

@@ -26,7 +26,7 @@ class WeightEMA(SavesToSection):
 
     Args:
         decay: The share of the old average. The first update copies the weights.
-        warmup_steps: The decay rises in a line from 0 to `decay` over this many updates.
+        warmup_steps: The decay rises linearly from 0 to `decay` over this many updates.
         start_step: The first optimizer step, counted from 1, that enters the average.
         use_for: Which of "validate", "test" and "predict" run on the average, once there is one.
     """
@@ -49,7 +49,7 @@ class WeightEMA(SavesToSection):
         self.use_for = {choice("use_for", stage, ("validate", "test", "predict")) for stage in stages}
         # A 0-d tensor that may be on the device, since only the device may know whether a step was skipped.
         self._updates = torch.zeros((), dtype=torch.int64)
-        # The average lies in one of two places: in parts while training, else whole on the host, by parameter name.
+        # The average is in `_parts`, sharded, while training. Otherwise it is in `_whole`, on the host, by name.
         self._parts: dict[Shard, Tensor | None] = {}
         self._whole: dict[str, Tensor] = {}
         self._engine: Engine | None = None
@@ -133,7 +133,7 @@ class WeightEMA(SavesToSection):
         self._finish()
 
     def _follows(self, trainer: Trainer) -> bool:
-        # A file of weights alone replaces the module's weights, and Lightning tells no callback.
+        # Loading a weights-only checkpoint replaces the module's weights, and Lightning tells no callback.
         if trainer.ckpt_path and not self._was_loaded and self._module is trainer.lightning_module:
             self._module = None
         self._was_loaded = True
@@ -156,7 +156,7 @@ class WeightEMA(SavesToSection):
         return self._engine
 
     def _finish(self) -> None:
-        """Keep the average whole, as the module is, so that one rank can export it and any strategy can take it."""
+        """Gather the average, so that one rank can export it and any strategy can continue from it."""
         if self._parts:
             self._whole = self._gather()
         self._parts, self._engine, self._updates = {}, None, self._updates.cpu()
