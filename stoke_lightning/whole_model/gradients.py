@@ -10,8 +10,11 @@ from stoke_lightning.utils.settings import norm_order
 def grad_norm(module: LightningModule, norm_type: float = 2.0) -> Tensor:
     """The norm of the whole model's gradient: averaged over ranks and unscaled. Every rank must call it.
 
-    A loop over `p.grad` sees only this rank's part when gradients are sharded. In `on_before_optimizer_step` this is
-    the norm before clipping.
+    In `on_before_optimizer_step` this is the norm before clipping.
+
+    Args:
+        module: The `LightningModule` that is being trained.
+        norm_type: The order of the norm; may be `inf`.
     """
     order = norm_order("norm_type", norm_type)
     precision = module.trainer.precision_plugin
