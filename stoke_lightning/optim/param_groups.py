@@ -25,6 +25,7 @@ def group_optimizer_params(
     Args:
         trainable_params: A module, or pairs of name and parameter. Only a module shows every name of a tied weight.
         no_decay_layers: Patterns for whole parameter names, such as "*.bias". One name of a tied weight is enough.
+        weight_decay_rate: The `weight_decay` of the other parameters. Those that match get 0.
         include_frozen: Also group parameters that need no gradient now, so that they train once they are unfrozen.
     """
     rate = number("weight_decay_rate", weight_decay_rate, "a finite number from 0 up", lambda x: 0 <= x < math.inf)
@@ -57,7 +58,7 @@ def _named(source: Any) -> list[tuple[str, Tensor]]:
 
 
 def duplicate_params_map(module: nn.Module) -> dict[str, set[str]]:
-    """For each name of a parameter or buffer that has several, all of them."""
+    """Find tied tensors: map each name of a parameter or buffer that has several names to the set of them."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"duplicate_params_map takes a module, not a {type(module).__name__}.")
     names = defaultdict(list)
