@@ -1,1 +1,1 @@
-"""The neutral checkpoint: what one plain process would have saved, whatever the engine. See docs/checkpoints.md."""
+"""The engine-neutral checkpoint: what one plain process would have saved. See docs/reference/checkpoint-format.md."""

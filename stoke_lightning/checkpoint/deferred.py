@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.checkpoint.storage.mapped import release_pages
 
-# What the shape and the type answer.
+# Attributes and methods that need only the shape and type, and so fetch nothing.
 _OUTLINE = frozenset(
     {"shape", "size", "dim", "ndim", "__len__", "numel", "nelement", "nbytes", "itemsize", "element_size", "dtype"}
     | {"layout", "is_floating_point", "is_complex", "is_sparse", "is_quantized", "is_nested", "is_cuda"}
@@ -83,7 +83,7 @@ def copy_part(into: Tensor, saved: Tensor, offset: int) -> Tensor:
 
 
 def settle(lazy: Iterable[ref[Tensor]]) -> None:
-    """Give those tensors that someone has kept values of their own, since their source is about to go."""
+    """Copy into memory the lazy tensors that are still referenced, since their source is about to go away."""
     kept = [reference for reference in lazy if reference() is not None]
     if kept:
         gc.collect()

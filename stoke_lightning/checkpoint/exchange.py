@@ -1,6 +1,6 @@
 """Putting sharded tensors into a checkpoint without gathering them.
 
-While a save lasts, a thread on each rank hands out that rank's parts on request. So the writer fetches one tensor at a
+While a save lasts, a thread on each rank serves that rank's shards on request. So the writer fetches one tensor at a
 time, and a user's hook may read any tensor on any one rank, with no collective that the others would have to match.
 """
 
@@ -45,7 +45,7 @@ def for_checkpoint(view: ShardView, shard: Shard, part: Tensor | None, dtype: to
 
 
 def state_for_checkpoint(view: ShardView, shard: Shard, state: ShardedTensor, dtype: torch.dtype) -> Tensor | None:
-    """The same for any sharded tensor in that parameter's optimizer state."""
+    """As `for_checkpoint`, for any sharded tensor in the parameter's optimizer state."""
     value = state.value
     if not value.layout.spans:
         return state.plain().to("cpu", dtype)
@@ -55,7 +55,7 @@ def state_for_checkpoint(view: ShardView, shard: Shard, state: ShardedTensor, dt
 
 
 def with_deferred_shards(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """For the sharded tensors that the user has put there, on any ranks. Whoever writes them reads them alone."""
+    """Replace sharded tensors that the user put into the checkpoint. The writing rank fetches them by itself."""
     if not any(isinstance(tensor, ShardedTensor) for tensor in tensors_in(checkpoint)):
         return checkpoint
 
@@ -64,7 +64,7 @@ def with_deferred_shards(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return tensor
 
         def read(start: int, stop: int) -> Tensor:
-            tensor.value.ledger.turns.diverged = True  # the others are in the save
+            tensor.value.ledger.turns.diverged = True  # the other ranks are busy saving, so try no collective
             return tensor.whole().reshape(-1)[start:stop].to("cpu", copy=True)
 
         return (
@@ -78,7 +78,7 @@ def with_deferred_shards(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def on_host(whole: Tensor) -> Tensor:
-    """`torch.save` would also store the padding of a gathered tensor."""
+    """Move it to the host, without the all-gather's padding, which `torch.save` would store too."""
     return whole.to("cpu", copy=whole.untyped_storage().nbytes() > whole.nbytes)
 
 
@@ -90,7 +90,7 @@ def stays_as_it_is(view: ShardView) -> bool:
 
 @dataclass
 class Offer:
-    """One tensor of the checkpoint. It has the same number on every rank."""
+    """This rank's shard of one checkpoint tensor, which others can fetch by its number, the same on every rank."""
 
     exchange: "Exchange"
     number: int

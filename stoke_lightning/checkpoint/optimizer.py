@@ -21,7 +21,7 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 
 
 class _Elementwise(NamedTuple):
-    """Stands for a state tensor that is laid out like its parameter, and is sent apart from the small values."""
+    """A placeholder for a state tensor that is sharded like its parameter, and is gathered separately."""
 
     dtype: torch.dtype
 
@@ -58,7 +58,7 @@ def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, A
 
 
 def _with_whole_state(view: ShardView, shards: Mapping[int, Shard], saved: dict[str, Any]) -> dict[str, Any]:
-    """All ranks have the same entries."""
+    """For an optimizer that sees whole tensors, so that all ranks have the same state entries."""
     state = dict(saved["state"])
     for index in sorted(state.keys() & shards.keys()):
 
@@ -113,7 +113,7 @@ def load_optimizer_state(
     masters = WholeMasters(view).shown_to(optimizer) if shows_whole else on_masters(view, optimizer)
     with view.writing("the loading of an optimizer's state"), masters:
         optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
-    # The master of a frozen parameter waits on the host, and torch has put its state there too.
+    # A frozen parameter's master is parked on the host, so torch has put its state there too. Move that back.
     for group in optimizer.param_groups:
         moves = not shows_whole or is_torch_elementwise(optimizer)
         stays = () if group.get("fused") or group.get("capturable") else ("step",)
@@ -135,7 +135,7 @@ def _match(number: int, shards: list[Shard], indices: list[int], names: list[str
         here = {shard.name for shard in shards}
         gone = [name for name in by_name if name not in here]
         new = [shard.name for shard in shards if shard.name not in by_name]
-        # As many left as came, and none of them moved between groups: `on_load_checkpoint` may have renamed them.
+        # As many names vanished as appeared, and none moved between groups: `on_load_checkpoint` may have renamed them.
         if len(gone) == len(new) and not set(new) & set(names):
             if new:
                 warnings.warn(f"The optimizer state of {gone} is loaded, in that order, for {new}.", stacklevel=2)

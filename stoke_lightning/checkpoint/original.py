@@ -11,7 +11,7 @@ import torch
 
 from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_write
 
-# Its `stoke_status` may hold objects of these. Nothing here needs them.
+# The `stoke_status` in such a file may hold objects of these classes. They are loaded as empty stubs.
 _CLASSES = {
     "stoke.configs": ("ClipGradConfig", "ClipGradNormConfig"),
     "stoke.status": ("DistributedOptions", "FP16Options"),
@@ -20,7 +20,7 @@ _CLASSES = {
 
 @contextmanager
 def allowing_its_classes() -> Iterator[None]:
-    """Around `torch.load`, with or without `weights_only`."""
+    """Let `torch.load` unpickle the original's classes, with or without `weights_only`."""
     modules = {name: ModuleType(name) for name in ("stoke", *_CLASSES)}
     allowed: list[Any] = []
     for module, names in _CLASSES.items():
@@ -39,7 +39,7 @@ def allowing_its_classes() -> Iterator[None]:
 
 
 def as_neutral(saved: Any) -> Any:
-    """The content of one of its files as our checkpoint. Anything else stays as it is."""
+    """Convert the content of an original Stoke file to our format. Anything else is returned unchanged."""
     if not (isinstance(saved, dict) and {"model_state_dict", "optimizer_state_dict", "backward_step"} <= saved.keys()):
         return saved
     optimizer = {key: saved["optimizer_state_dict"][key] for key in ("state", "param_groups")}

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoke_lightning.checkpoint.section import KEY, STOCK_SCALER
 
-# For each part: its keys in the checkpoint, and in our entry.
+# For each part: its keys in the checkpoint, and in the `stoke` entry.
 PARTS = {
     "model": (("state_dict",), ()),
     "optimizer": (("optimizer_states",), ("optimizer_parameters",)),

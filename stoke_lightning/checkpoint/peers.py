@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Peers:
-    """They talk on the host, in a group of their own, so a save in the background never meets training's traffic."""
+    """They use a separate host process group, so a background save never interleaves with training's collectives."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group

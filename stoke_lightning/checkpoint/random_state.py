@@ -45,7 +45,7 @@ def _numbers(saved: Any, dtype: type) -> np.ndarray:
 
 
 def generator_state(generator: Any) -> Any:
-    """That of one of the `GENERATORS`."""
+    """The state of a generator of any type in `GENERATORS`, as plain data."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):

@@ -12,7 +12,7 @@ Place = tuple[str | int, ...]
 
 
 def is_bulk(place: Place) -> bool:
-    """Whether loading copies the tensors there. Whatever else is read may be kept for the whole run."""
+    """Whether loading copies the tensors at `place`, so they can stay lazy. Others may be kept for the whole run."""
     return place[:1] in (("state_dict",), ("optimizer_states",)) or place[:2] == (KEY, "weight_ema")
 
 
@@ -25,7 +25,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(value: Any, function: Callable[[Place, Tensor], Any], place: Place = ()) -> Any:
-    """A copy with other values for the tensors that plain keys lead to. Containers keep their type and attributes."""
+    """A copy with `function` applied to the tensors under str and int keys. Containers keep type and attributes."""
     if isinstance(value, Tensor):
         return function(place, value)
     if not isinstance(value, (dict, list)) or next(tensors_in(value), None) is None:

@@ -30,7 +30,7 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
 
 
 def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
-    """Every rank must call it. Unless `everywhere`, ranks other than 0 may get their own weights, not the masters."""
+    """Every rank must call it. Only rank 0 is sure to get the whole masters, unless `everywhere` is set."""
     state = engine.module.state_dict()
     view = engine.view
     if engine.has_full_weights:

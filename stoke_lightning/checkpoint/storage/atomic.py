@@ -16,7 +16,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-# Released versions use it too, and may have left such files in a checkpoint folder.
+# Do not rename: released versions may have left temporary files with this prefix, which `sweep` must find.
 TEMPORARY_PREFIX = ".stoke-draft-"
 _WRITE_BACK_BYTES = 2**24
 # Where the file system has no locks, a temporary file counts as abandoned after this long.
@@ -33,7 +33,7 @@ def is_local(filesystem: AbstractFileSystem) -> bool:
 
 
 class _Stream(io.RawIOBase):
-    """Keeps the disk busy while the next tensor is prepared, and keeps the error that torch's writer would hide."""
+    """Starts write-back while the next tensor is prepared, and records the error that torch's writer would hide."""
 
     def __init__(self, file: IO[bytes], local: bool) -> None:
         self.file = file
@@ -77,7 +77,7 @@ def durable(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
 
 
 def sync_folder(path: str | Path) -> None:
-    """Make new and renamed entries last."""
+    """fsync a folder, so that new and renamed entries survive a crash."""
     if sys.platform == "win32":
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -92,7 +92,7 @@ def sync_folder(path: str | Path) -> None:
 
 @contextmanager
 def temporary_beside(target: Path) -> Iterator[Path]:
-    """A free name on the target's file system. Whatever is left there is removed, after a kill by the next save."""
+    """A temporary path beside the target. It is cleaned up on exit, or by the next save if this process is killed."""
     target.parent.mkdir(parents=True, exist_ok=True)
     sweep(target.parent)
     home = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=target.parent))
@@ -123,7 +123,7 @@ def sweep(folder: Path) -> None:
         except BlockingIOError:
             continue
         except OSError as error:
-            # No lock yet: its writer was killed in an instant, or is in that instant now.
+            # No lock file: the writer is about to create it, or was killed just before.
             patience = 60 if isinstance(error, FileNotFoundError) else _ABANDONED_SECONDS
             try:
                 if time.time() - home.stat().st_mtime < patience:
@@ -134,7 +134,7 @@ def sweep(folder: Path) -> None:
 
 
 def put_in_place(temporary: Path, target: Path) -> None:
-    """One rename, unless a file takes the place of a folder or the reverse. The old one then steps aside first."""
+    """One rename, unless a file replaces a folder or the reverse. The old one is then renamed away first."""
     target_is_folder = target.is_dir() and not target.is_symlink()
     if os.path.lexists(target) and target_is_folder != temporary.is_dir():
         aside = target.with_name(
@@ -154,7 +154,7 @@ def put_in_place(temporary: Path, target: Path) -> None:
 
 @contextmanager
 def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
-    """A stream whose content takes the name when the block ends without an error."""
+    """A stream to a temporary file, which replaces `path` when the block ends without an error."""
     if is_local(filesystem):
         with temporary_beside(Path(path)) as temporary:
             with durable(filesystem, str(temporary)) as stream:
@@ -176,7 +176,7 @@ def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
 
 
 def remove(filesystem: AbstractFileSystem, path: str) -> None:
-    """A folder loses its name first, so that half of one is never found."""
+    """A local folder is renamed before it is deleted, so that a half-deleted checkpoint is never found."""
     if not is_local(filesystem):
         if filesystem.exists(path):
             filesystem.rm(path, recursive=True)

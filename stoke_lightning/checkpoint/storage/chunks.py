@@ -1,4 +1,4 @@
-"""Between ranges of a flattened tensor, which ranks hold, and boxes, which `torch.distributed.checkpoint` stores."""
+"""Converting between flat ranges, which ranks hold, and the boxes that `torch.distributed.checkpoint` stores."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -7,7 +7,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """The offsets and sizes of the fewest boxes that cover `start:stop`, in order. Each is a range itself."""
+    """The offsets and sizes of the fewest boxes that cover `start:stop`, in order. Each box is contiguous."""
     if start >= stop:
         return
     if not shape:

@@ -17,7 +17,7 @@ from stoke_lightning.checkpoint.storage.atomic import is_local
 
 _ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"
-# Types that are pickled as `_Pickler` does it. Others are fetched whole.
+# Deferred tensors of these types are fetched only as they are written. Others are fetched while pickling.
 _STORED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

@@ -1,4 +1,4 @@
-"""Reading the sharded folder. A rank reads the chunks that it needs, whatever the ranks were that wrote them."""
+"""Reading the sharded folder. A rank reads only the chunks that it needs, whichever world size wrote them."""
 
 import io
 import pickle
@@ -67,7 +67,7 @@ def read_folder(filesystem: AbstractFileSystem, path: str, weights_only: bool) -
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, which torch reads straight into its tensor. A copy would leave holes in the heap."""
+    """A byte range of a file, which torch reads straight into its tensor. A copy would leave holes in the heap."""
 
     def __init__(self, file: Any, start: int, length: int) -> None:
         self._file, self._start, self._length, self._position = file, start, length, 0

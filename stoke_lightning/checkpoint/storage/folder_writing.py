@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
     name: str
     shape: torch.Size
     dtype: torch.dtype
-    # The number of its offer, or None if rank 0 has the values.
+    # Its index in `Exchange.offers`, or None if rank 0 has the values.
     offer: int | None
 
 
@@ -96,7 +96,7 @@ class FolderSave:
                     self._data[index] = values.detach().view(sizes)
 
     def detach(self) -> None:
-        """Copy this rank's parts, so that training can go on. Those on the host wait in files, not in its memory."""
+        """Snapshot this rank's shards, so that training can go on. Host shards go to temporary files, not memory."""
         self._peers.each(self._copy_parts)
 
     def _copy_parts(self) -> None:
@@ -115,7 +115,7 @@ class FolderSave:
 
     @contextmanager
     def _new_data_folder(self) -> Iterator[tuple[str, str]]:
-        """A new checkpoint grows under another name. In a remote store, which cannot rename, it lacks its index."""
+        """Locally a new checkpoint is written under a temporary name. A remote one lacks its index until done."""
         filesystem, path, data = self._filesystem, self._path, f"data-{uuid.uuid4().hex[:12]}"
         if not filesystem.exists(f"{path}/{INDEX}"):
             refuse_other_folder(filesystem, path)
@@ -132,7 +132,7 @@ class FolderSave:
             yield home, data
 
     def _remove_unused_data(self) -> None:
-        """That of the checkpoint which was replaced, and that of failed or killed saves."""
+        """Remove the data folders of the replaced checkpoint, and of failed or killed saves."""
         filesystem, path = self._filesystem, self._path
         if atomic.is_local(filesystem):
             atomic.sweep(Path(path).parent)
@@ -172,7 +172,7 @@ class FolderSave:
 
 
 class _Parts(DefaultSavePlanner):
-    """The writer keeps each tensor until its file is complete, and copies one that is a part of its storage."""
+    """Feeds torch's writer, which keeps each tensor until its file is done, and copies any slice of a storage."""
 
     def __init__(self, data: dict[dcp.MetadataIndex, Any]) -> None:
         self._data = data

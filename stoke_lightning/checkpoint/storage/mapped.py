@@ -20,7 +20,7 @@ _FILE, _PRESENT = 1, 4
 
 
 def release_pages(tensor: Tensor) -> None:
-    """Drop the tensor's pages from this process if a file has them all. A hook's edits are in private pages."""
+    """Drop the tensor's pages from this process if all are file-backed. A hook's edits are private pages, and stay."""
     if sys.platform != "linux" or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return
     storage = tensor.untyped_storage()

@@ -20,7 +20,7 @@ from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors
 def open_checkpoint(
     path: str | os.PathLike[str], weights_only: bool = True, convert: Callable[[Any], Any] = lambda content: content
 ) -> tuple[dict[str, Any], list[ref[Tensor]]]:
-    """The checkpoint, and those of its tensors whose values are still in the storage."""
+    """The checkpoint, and weak references to its lazy tensors, whose values are still in the file or folder."""
     filesystem, name = locate(path)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
