@@ -21,7 +21,7 @@ from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_P
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import suggest
 
-# The other names repeat these, or keep no master weights.
+# The default precisions. The others duplicate these, or keep no master weights.
 _KINDS = ["32-true", "stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16"]
 # The first step makes the optimizer's state, and in the second DDP lays out its buckets anew.
 _WARM_UP_STEPS = 2

@@ -55,7 +55,7 @@ def _load(original: Callable[[str], Any], text: str) -> Any:
 
 
 def _import_from(folder: str) -> None:
-    """Last, so that a file of the user's cannot take the place of a library that is imported later."""
+    """Append to `sys.path`, so that a user's file cannot shadow a library that is imported later."""
     if folder not in sys.path:
         sys.path.append(folder)
 

@@ -52,7 +52,7 @@ def _version(package: str) -> str:
 
 
 def _try_precision(name: str, device: str) -> str | None:
-    """By a product of matrices in the type that it computes in."""
+    """Try a matrix product in the precision's compute type. Returns the problem, or None."""
     dtype = product_type({**PRECISIONS, **LIGHTNING_PRECISIONS}[name]().precision)
     try:
         ones = torch.ones(2, 2, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""One sentence from jsonargparse's account of every type that a value is not."""
+"""Reducing jsonargparse's error, which lists every type that a value failed to match, to one sentence."""
 
 import difflib
 import inspect
@@ -39,7 +39,7 @@ def explain(message: str, keys: Iterable[str]) -> str:
 
 
 def _closest(given: str, known: list[str]) -> str:
-    """`suggest` is for names in lower case."""
+    """As `suggest`, which handles only lower-case names, for names in any case."""
     spellings = {name.lower(): name for name in known}
     close = difflib.get_close_matches(given.lower(), spellings, n=1)
     return f" Did you mean {spellings[close[0]]!r}?" if close else ""

@@ -44,7 +44,7 @@ class Job(LightningCLI):
             with reading_configs():
                 self.config = parser.parse_args(args)
         except ArgumentError as error:
-            if involves_users_code(error):  # as their module was imported
+            if involves_users_code(error):  # raised while the user's module was imported
                 raise
             keys = [name[2:] for name in re.findall(r"--[\w.]+", parser.format_usage())]
             keys += [f"trainer.{name}" for name in inspect.signature(Trainer.__init__).parameters]

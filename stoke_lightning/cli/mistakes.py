@@ -28,7 +28,7 @@ def involves_users_code(error: BaseException | None) -> bool:
 
 @contextmanager
 def as_mistakes() -> Iterator[None]:
-    """A refusal that passed through none of the user's code is about what they asked for."""
+    """Turn an error about bad input into a `Mistake`, unless its traceback includes the user's code."""
     try:
         yield
     except (*_REFUSALS, RuntimeError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 
 def printable(value: object) -> str:
-    """One line that a terminal only shows: a name from a file may hold line breaks and escape codes."""
+    """Escape control characters: a name from a file may hold line breaks and terminal escape codes."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
 
 

@@ -20,7 +20,7 @@ _NOT_A_PATH = re.compile(r"best|last|hpc|registry(:.*)?|https?://.*")
 
 
 class SaveConfig(Callback):
-    """Keeps the config beside the logs. That of an earlier run in the folder stays, if it differs."""
+    """Saves the config beside the logs. A different one from an earlier run is kept, and this one gets a version."""
 
     def __init__(self, text: str) -> None:
         self._content = text.encode(errors="surrogateescape")
@@ -59,7 +59,7 @@ def run(options: Namespace, config_arguments: list[str]) -> int:
 
 
 def _check_ckpt_path(job: Job) -> list[str]:
-    """Before the model is built and ranks start. Returns the checkpoints in it, if it is a folder of them."""
+    """Check it before the model is built. If it is a folder of checkpoints, returns their paths."""
     if job.config["ckpt_path"] is None or _NOT_A_PATH.fullmatch(path := str(job.config["ckpt_path"])):
         return []
     filesystem, name = atomic.locate(path)
@@ -90,7 +90,7 @@ def _dry_run(job: Job, trainer: Trainer, folder: list[str]) -> None:
 
 
 def _evaluate_each(job: Job, trainer: Trainer, paths: list[str]) -> int:
-    """A damaged checkpoint is a row, since the others may have taken hours."""
+    """A damaged checkpoint gets an empty row and is reported last, since the others may have taken hours."""
     arguments = job.call_arguments() | {"verbose": False}
     results: dict[str, dict[str, float]] = {}
     damaged = []

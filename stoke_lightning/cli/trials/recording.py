@@ -27,7 +27,7 @@ class _Recorder(StokeCallback):
         Patch.FIRST_SIGHT_OF_BATCH.on(trainer.precision_plugin, self._note, stack)
 
     def _note(self, convert: Any, batch: Any) -> Any:
-        """The first place that a batch passes, before the module's hooks change it."""
+        """Record the batch as the loader gave it, before the module's hooks change it."""
         self._batch = self._batch or pickle.dumps(batch)
         return convert(batch)
 
