@@ -1,1 +1,1 @@
-"""Where the parts of a tensor lie, and the tensor that acts as the whole one wherever they do."""
+"""Shard layouts, and the sharded tensor that acts as the whole one under any of them."""

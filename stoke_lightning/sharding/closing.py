@@ -15,7 +15,7 @@ from stoke_lightning.sharding.views import views_of
 
 @torch.no_grad()
 def gather_kept_tensors(ledger: Ledger, spared: Container[Value], room: Callable[[Tensor], Tensor]) -> None:
-    """Every rank must call it. `room` gives lasting memory for a whole tensor."""
+    """Gather the values that are not `spared`. Every rank must call it. `room` allocates each whole tensor."""
     kept = [value for value in ledger.values() if value not in spared]
     ledger.agree_on("the end of the run")  # a rank may also still be reading in its last hook
     for value in sorted((value for value in kept if value.shared), key=lambda value: value.name):
@@ -26,7 +26,7 @@ def gather_kept_tensors(ledger: Ledger, spared: Container[Value], room: Callable
 
 
 def release_views(value: Value, whole: Tensor) -> None:
-    """They become views of `whole`."""
+    """Turn the value's sharded views into plain views of `whole`."""
     flat = whole.reshape(-1) if value.tensors else whole
     for view in views_of(value):
         make_plain(view, whole if view.covers and view.shape == whole.shape else view.within(flat))
@@ -39,6 +39,6 @@ def owners_of_state(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def state_values(optimizers: Iterable[Optimizer]) -> set[Value]:
-    """What lies behind the sharded tensors in their state."""
+    """The values behind the sharded tensors in the optimizers' state."""
     states = [list(owner.state.values()) for optimizer in optimizers for owner in owners_of_state(optimizer)]
     return {entry.value for entry in tree_leaves(states) if isinstance(entry, ShardedTensor)}

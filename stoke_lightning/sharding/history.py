@@ -16,18 +16,17 @@ Found = tuple[Tensor, torch.Event | None]
 
 class History:
     def __init__(self, device: torch.device | None) -> None:
-        """`device` is None if nobody has to wait for one."""
+        """`device` is None if reads need no device synchronization: on CPU, or with one rank."""
         self._device = device
-        # Held while a shard is found and copied, and by whoever changes what a name stands for.
+        # Held while a shard is looked up and copied, and while the shard behind a name changes.
         self.lock = threading.RLock()
         # The number of times that the engine has written weights or gradients.
         self.generation = 0
-        # Whether any rank has ever read a gradient alone, or anything else that the engine frees.
+        # Whether some rank has ever fetched, alone, a gradient or another value that the engine frees.
         self.is_watched = False
         self.kept_bytes = 0
         self._live: dict[int, ref[Value]] = {}
-        # What the user has overwritten or dropped since the last rank agreement, and dropped values that the engine
-        # held.
+        # Shards that the user overwrote or dropped since the last rank agreement, and dropped ones of the engine.
         self._kept: dict[Name, Found] = {}
         self._freed: dict[Name, Found] = {}
         # For a weight that the user has written, the generation and the shard of each earlier key.
@@ -35,7 +34,7 @@ class History:
         self._complete: dict[int, torch.Event | None] = {}
 
     def values(self) -> list[Value]:
-        """Those that all ranks are known to have."""
+        """The live values that all ranks are known to have."""
         return [value for reference in list(self._live.values()) if (value := reference()) is not None]
 
     def add(self, value: Value) -> None:
@@ -49,7 +48,7 @@ class History:
             del self._live[id(value)]
 
     def keep_copy(self, value: Value, nbytes: int) -> None:
-        """Before the user overwrites it. `nbytes` is the same on all ranks."""
+        """Keep the shard for other ranks before the user overwrites it. `nbytes` is the same on all ranks."""
         with self.lock:
             self.kept_bytes += nbytes
             self._kept.setdefault(value.name, (value.local.clone(), self._record()))
@@ -71,7 +70,7 @@ class History:
         self._freed = {}
 
     def forget(self) -> None:
-        """No rank is behind this one."""
+        """Drop the old shards. Call it only when no rank is behind this one."""
         self._kept, self._freed, self._earlier, self.kept_bytes = {}, {}, {}, 0
 
     def find(self, name: Name) -> Found | None:

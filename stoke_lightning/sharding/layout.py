@@ -11,7 +11,7 @@ from stoke_lightning.distributed.ranks import Ranks
 
 
 class Span(NamedTuple):
-    """Elements `start:stop` of a flattened tensor, and the rank that answers for them."""
+    """Elements `start:stop` of a flattened tensor, and the rank that holds them."""
 
     rank: int
     start: int
@@ -79,7 +79,7 @@ class Owned(Layout):
 
 
 class Flat(Layout):
-    """Each rank holds one span, which may be empty. With more ranks than spans, each further group repeats them."""
+    """Each rank holds one span, maybe empty. With more ranks than spans, each further group of ranks is a replica."""
 
     def __init__(self, spans: Sequence[Span], rank: int) -> None:
         own = spans[rank % len(spans)]

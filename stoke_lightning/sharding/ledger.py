@@ -26,14 +26,14 @@ from stoke_lightning.sharding.lockstep import Lockstep
 from stoke_lightning.sharding.server import MissingShard, ShardServer, one_rank_write_error
 from stoke_lightning.sharding.values import Content, Name, Recipe, SameAs, Value
 
-# Of old shards, and of recipes that build on each other. Past these, ranks compare their names at once.
+# Limits on the old shards kept and on the depth of recipes. Past either, ranks compare their names at once.
 _MOST_KEPT_BYTES, _MOST_RECIPES = 64 * 2**20, 100
 _MODULUS = 2**62
 
 
 class Ledger:
     def __init__(self, ranks: Ranks, turns: Turns, mark: "WeakMethod[Callable[[str, Any], list[Post] | None]]") -> None:
-        """`mark` is the engine's, which a tensor that the user keeps must not keep alive."""
+        """`mark` is a weak reference, so that a tensor which the user keeps does not keep the engine alive."""
         self.ranks, self.turns, self._mark = ranks, turns, mark
         self.history = History(None if turns.agreement is None or ranks.device.type == "cpu" else ranks.device)
         self._server = ShardServer(turns, ranks.rank, self.history)
@@ -65,7 +65,7 @@ class Ledger:
     # Making values
 
     def hold(self, layout: Layout, local: Tensor) -> Value:
-        """A weight, a gradient or an optimizer's state. Every rank must call it."""
+        """Register a weight, a gradient or optimizer state as the engine's. Every rank must call it."""
         return self.share(Value(self, layout, local, 0))
 
     def derive(self, local: Tensor, content: Content) -> Value:
@@ -78,7 +78,7 @@ class Ledger:
         return value
 
     def share(self, value: Value) -> Value:
-        """The engine holds it from now on. Every rank must call it."""
+        """Register an existing value as the engine's. Every rank must call it."""
         value.key, value.held = hash((next(self._serial),)), True
         if value.recipe is not None:
             value.recipe = None
@@ -87,11 +87,11 @@ class Ledger:
         return value
 
     def drop(self, value: Value) -> None:
-        """Another rank may still have it."""
+        """Forget the value. Its shard is kept for now if another rank may still read it."""
         self.history.remove(value, keep=not (self.lockstep or self.closed or (value.held and self._writing)))
 
     def make_whole(self, value: Value, whole: Tensor) -> None:
-        """From now on it is this rank's own, as a plain tensor is."""
+        """Unshard the value: from now on it is local to this rank, as a plain tensor is."""
         self.drop(value)
         self._derived.pop(id(value), None)
         value.layout, value.local = Replicated(value.layout.numel), whole
@@ -99,7 +99,7 @@ class Ledger:
         self._whole[id(value)] = value
 
     def wrap_whole(self, whole: Tensor) -> Value:
-        """A plain tensor that a sharded one has been given as its data."""
+        """The value for `sharded.data = whole`, where `whole` is a plain tensor."""
         value = Value(self, Replicated(whole.numel()), whole.detach().contiguous().view(-1), 0)
         self._whole[id(value)] = value
         return value
@@ -113,7 +113,7 @@ class Ledger:
     # Reading
 
     def together(self, wish: str) -> bool:
-        """Whether every rank is here with the same wish, so that they can share a collective."""
+        """Whether every rank is at this point with the same `wish`, so that they can run one collective."""
         if self.lockstep:
             self.trace.check()
             return True
@@ -130,7 +130,7 @@ class Ledger:
         if self.lockstep:
             return self.gather(value)
         content = value.content
-        # Such as the rows of one matrix, one after the other.
+        # Repeated reads, such as of each row of one matrix, share one all-gather.
         if self._last_read is None or self._last_read[:2] != (self.turns.clock, content.name):
             self._last_read = None
             together = self.together(f"read {content.name}")
@@ -143,7 +143,7 @@ class Ledger:
 
     @property
     def in_background(self) -> bool:
-        """Autograd's threads work for the one that trains, which waits meanwhile."""
+        """Whether this is not the training thread. Autograd's threads count as that one, which waits for them."""
         return threading.get_ident() != self._thread and torch._C._current_graph_task_id() == -1 and not self.closed
 
     def gather(self, value: Value) -> Tensor:
@@ -165,7 +165,7 @@ class Ledger:
             return whole(content)
 
     def pin(self, value: Value) -> Tensor:
-        """A whole copy that stays where it is, and is the tensor, until the engine next needs the shard."""
+        """A whole copy at a fixed address. It stands for the tensor until the engine next needs the shard."""
         if value.layout.spans and value.pinned is None:
             with torch.inference_mode(False):
                 whole = self.read(value).clone()
@@ -189,7 +189,7 @@ class Ledger:
     # Writes by the user
 
     def before_overwriting(self, value: Value) -> None:
-        """`overwrite` follows, once the shard has changed."""
+        """Call it before the user's write to a shard, and `overwrite` afterwards."""
         if self.lockstep:
             return
         nbytes = value.layout.numel * value.local.itemsize // max(len(value.layout.spans), 1) * value.shared
@@ -200,7 +200,7 @@ class Ledger:
             self.history.keep_copy(value, nbytes)
 
     def overwrite(self, value: Value, key: int, recipe: Recipe | None = None, *, source: Content | None = None) -> None:
-        """The shard has changed: by an operation with this digest, or to a copy of `source`."""
+        """Rename a shard that has changed: by the operation with digest `key`, or to a copy of `source`."""
         self._last_read = None
         if self.lockstep:
             if not value.held:
@@ -211,7 +211,7 @@ class Ledger:
             self._rename(value, (hash((key, value.serial)), 0), None if value.shared else recipe, place)
         elif not value.held:
             self._become_copy(value, source)
-        elif source.origin == id(value) and source.name[1] == self.history.generation:  # it is as it was
+        elif source.origin == id(value) and source.name[1] == self.history.generation:  # restored from its own copy
             is_own = not isinstance(source.recipe, SameAs) or source.recipe.content.name != source.name
             self._rename(value, source.name, source.recipe if is_own else None, source.place)
         else:
@@ -239,7 +239,7 @@ class Ledger:
         A rank waits for the others only if it has cause to think that one of them may be reading.
         """
         self.unpin()
-        self._thread = threading.get_ident()  # an own loop may run in another than the one that has set it up
+        self._thread = threading.get_ident()  # a `Stoke` object may train in another thread than it was built in
         waits = self._has_read or self.history.is_watched or len(self._derived) > 0
         mark = self._mark()
         assert mark is not None

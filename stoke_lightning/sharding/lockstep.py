@@ -7,7 +7,7 @@ _MOST_KNOWN = 2**16
 
 
 class Lockstep:
-    """Checks that they do. What they have done alike once is not compared again."""
+    """Checks that ranks run the same operations. A sequence that has matched once is not compared again."""
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
@@ -22,7 +22,7 @@ class Lockstep:
         self._trace, self.operations = hash((self._trace, operation)), self.operations + 1
 
     def check(self) -> None:
-        """Before a collective, and at the end."""
+        """Call it before each collective, and at the end of the step."""
         posts = self._turns.mark("an optimizer's step", None if self._trace in self._known else self._trace)
         if posts is None:
             return

@@ -1,6 +1,6 @@
 """Reading a whole tensor on one rank alone, with no collective that the others would have to match.
 
-Their threads send their shards through the host. That is slow, so it serves only where a collective cannot.
+A thread on each other rank sends its shard through the host. That is slow, so it is used only where no collective can.
 """
 
 import threading
@@ -27,7 +27,7 @@ class _Answer(IntEnum):
 
 
 class MissingShard(RuntimeError):
-    """Another rank does not have its part of what this one reads."""
+    """Another rank does not have its shard of a tensor that this rank reads."""
 
 
 def one_rank_write_error(place: str) -> MissingShard:
@@ -82,7 +82,7 @@ class ShardServer:
         return int(answer) == _Answer.FOLLOWS
 
     def _send(self, asker: int, clock: int, collectives: int, key: int, generation: int) -> None:
-        # Before the search, since the main thread goes on.
+        # Read before the lookup, since the main thread keeps running.
         is_ahead = self._turns.clock > clock or collectives_so_far() > collectives
         with self._history.lock:
             found = self._history.find((key, generation))
@@ -95,7 +95,7 @@ class ShardServer:
 
 
 def _host_copy(shard: Tensor, written: torch.Event | None) -> Tensor:
-    """Not on the compute stream, which may be behind a collective that waits for the asker."""
+    """Copy on a side stream: the compute stream may be blocked by a collective that waits for the asking rank."""
     with nullcontext() if shard.is_cpu else torch.Stream(shard.device) as stream:
         if stream is not None and written is not None:
             stream.wait_event(written)

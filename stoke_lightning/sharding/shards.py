@@ -1,4 +1,4 @@
-"""The shard view: what this rank holds of each parameter. Features are written on it, so they need no engine."""
+"""The shard view: what this rank holds of each parameter. Features use it, and so work under every engine."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -30,13 +30,13 @@ class Shard:
     weight: Tensor
     # The part that the optimizer updates here: `weight` itself, a more precise copy, or None if no part is held.
     master: Tensor | None
-    # Where the masters lie.
+    # How the master is sharded over ranks.
     layout: Layout
     # The type that the master passes through on its way to `weight`, if narrower than the weight's own.
     rounding: torch.dtype | None = None
     # Whether the parameter has required a gradient at any time in this run.
     trains: bool = False
-    # Whether the parameter holds low-bit values for a while, which are no edit of the user's.
+    # Whether the parameter temporarily holds quantized values, which must not be taken for a user's edit.
     compressed: bool = False
 
     @property
@@ -54,22 +54,22 @@ class Shard:
 
     @property
     def state_device(self) -> torch.device:
-        """Where the optimizer works. The master of a frozen parameter only waits on the host."""
+        """The device of the optimizer state. For a frozen parameter it is the weight's: the master may be offloaded."""
         return (self.master if self.trains and self.master is not None else self.weight).device
 
     @property
     def is_sharded(self) -> bool:
-        """Whether the parameter itself is, and not only its master."""
+        """Whether the parameter itself is sharded, and not only its master."""
         return isinstance(self.param, ShardedTensor)
 
     @property
     def held(self) -> Tensor:
-        """The memory that this rank has of the parameter itself."""
+        """This rank's plain data of the parameter: its shard if it is sharded, else all of it."""
         return (self.weight if self.is_sharded else self.param).data
 
     @property
     def grad(self) -> Tensor | None:
-        """The memory that this rank has of `param.grad`: like the master if that is sharded, or None if it has none."""
+        """This rank's plain data of `param.grad`, or None. The shard of a sharded one has the master's shape."""
         grad = self.param.grad
         if not isinstance(grad, ShardedTensor):
             return grad
@@ -107,7 +107,7 @@ def put_grad(param: Tensor, grad: Tensor) -> None:
 
 
 def put_back_grad(param: Tensor, grad: Tensor) -> None:
-    """One that was taken off the parameter, and may be in the master's type."""
+    """Assign a gradient that may be sharded, and may have the master's type rather than the parameter's."""
     if grad.dtype == param.dtype or not isinstance(grad, ShardedTensor):
         put_grad(param, grad)
         return
@@ -117,7 +117,7 @@ def put_back_grad(param: Tensor, grad: Tensor) -> None:
 
 
 def gradients(shards: Iterable[Shard]) -> list[Tensor]:
-    """The gradients that are here, as dense tensors that can be edited in place."""
+    """This rank's non-empty gradients, as dense tensors that can be edited in place."""
     found = []
     for shard in shards:
         grad = shard.grad
@@ -137,13 +137,13 @@ class ShardView:
         self.ranks: Ranks = ledger.ranks
         # Whether each rank has the whole of every gradient once the reduction is finished.
         self.whole_gradients = whole_gradients
-        # Whether masters are apart from the weights. Unlike `Shard.has_own_master`, all ranks agree on it.
+        # Whether masters are separate from the weights. Unlike `Shard.has_own_master`, it is the same on all ranks.
         self.masters = casting.weights is not None and casting.masters
         self._by_param: dict[Tensor, Shard] = {shard.param: shard for shard in shards}
         self.sharded = any(shard.spans for shard in self)
-        # Whether the module's own parameters are whole and in their lasting type.
+        # Whether the module's own parameters are neither sharded nor cast.
         self.plain = not self.sharded and casting.weights is None
-        # The engine's method of that name, while it runs.
+        # `Engine.take_edits`, while the engine runs.
         self.take_edits: Callable[[], None] = lambda: None
 
     def __iter__(self) -> Iterator[Shard]:
@@ -181,7 +181,7 @@ class ShardView:
 
     @torch.no_grad()
     def gather(self, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Join the ranks' parts of a tensor that is laid out like the master. Every rank must call it."""
+        """All-gather a tensor that is sharded like the master. Every rank must call it."""
         if not shard.spans:
             assert part is not None
             return part.detach().to(dtype)

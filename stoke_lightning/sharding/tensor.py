@@ -16,7 +16,7 @@ from stoke_lightning.sharding.views import View, make_view, set_geometry, view_l
 
 
 class ShardedTensor(View):
-    """Operators come to `__torch_dispatch__`, below autograd. The methods here are those that reach past it."""
+    """Operators go through `__torch_dispatch__`, below autograd. The methods here are those that bypass it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __setattr__ = object.__setattr__
@@ -44,7 +44,7 @@ class ShardedTensor(View):
 
     @torch.no_grad()
     def _replace_values(self, new: Tensor) -> None:
-        """The engine's memory stays where it is, so it is the other views that move."""
+        """`param.data = new`: copy into the engine's shard, and point older views at a copy of the old values."""
         value = self.value
         if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
             raise RuntimeError(
@@ -66,7 +66,7 @@ class ShardedTensor(View):
                 view.show(value)
 
     def plain(self) -> Tensor:
-        """A copy that is the caller's own."""
+        """A whole, plain copy, which the caller may keep and change."""
         with torch.no_grad():
             return self.whole().clone()
 
@@ -95,7 +95,7 @@ class ShardedTensor(View):
         return format(self.plain(), specification) if self.ndim == 0 else super().__format__(specification)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        """Without the values where they cannot be had, as in a traceback."""
+        """Leaves out the values where they cannot be gathered, as in a traceback."""
         if self.value.layout.spans and (self.value.lost or self.value.ledger.closed or self.value.ledger.lockstep):
             return f"ShardedTensor({_describe(self)})"
         return repr(self._as_if_plain())
@@ -105,7 +105,7 @@ class ShardedTensor(View):
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Files hold plain tensors. On the host, since `torch.save` keeps all until it has pickled the last."""
+        """Pickles as a plain tensor, on the host, since `torch.save` keeps every tensor until the last is pickled."""
         return self._as_if_plain(self.plain().cpu()).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -126,7 +126,7 @@ View.kind = ShardedTensor
 
 @cache
 def prepare_torch() -> None:
-    """Before the first sharded tensor is made. Nothing changes for plain ones."""
+    """Patch torch, before the first sharded tensor is made. Nothing changes for plain tensors."""
     # Or `clip_grad_norm_` would take one norm at a time, each with its collective.
     supported: list[Any] = _foreach_utils._foreach_supported_types
     supported += ShardedTensor, ShardedParameter
@@ -150,7 +150,7 @@ def _sharded_class(plain: type) -> type:
 
 
 def shard_parameter(param: nn.Parameter, value: Value) -> None:
-    """The same object shows `value` from now on, so whatever refers to the parameter follows."""
+    """Turn the parameter into a sharded view of `value` in place, so that all references to it stay valid."""
     _become(param, make_view(value, param.shape), _sharded_class(type(param)))
     vars(param)["value"] = value
 
@@ -171,7 +171,7 @@ def make_plain(tensor: Tensor, values: Tensor) -> None:
 def _become(tensor: Tensor, other: Tensor, kind: type) -> None:
     """As `torch.utils.swap_tensors`, which refuses a tensor that has views or weak references, and drops its hooks."""
     other.requires_grad_(tensor.requires_grad)
-    if isinstance(tensor, View):  # a graph that was recorded earlier refers to what `other` is about to be
+    if isinstance(tensor, View):  # an earlier autograd graph refers to the implementation that `other` gets
         vars(other)["value"] = tensor.value
         other.__class__ = ShardedTensor
     else:

@@ -7,12 +7,12 @@ from torch import Tensor
 from stoke_lightning.sharding.server import MissingShard
 from stoke_lightning.sharding.values import Value
 
-# Each rank agreement settles who has what, so a part that is missing for this long is gone.
+# A rank agreement settles which shards exist, so one that is missing for this long is gone.
 _PATIENCE_SECONDS = 10
 
 
 def read_in_background(value: Value) -> Tensor:
-    """The whole tensor, flat. It takes no turn and no collective, which are the main thread's."""
+    """The whole tensor, flat. It uses no turn and no collective, since only the main thread may."""
     ledger, deadline = value.ledger, time.monotonic() + _PATIENCE_SECONDS
     while True:
         with ledger.reading_in_background:
@@ -31,7 +31,7 @@ def read_in_background(value: Value) -> Tensor:
 
 
 def pin_in_background(value: Value) -> Tensor:
-    """The same, and it stays where it is."""
+    """As `read_in_background`, and keeps the result alive so that its address stays valid."""
     name, whole = value.name, read_in_background(value)
     value.read_in_background = name, whole
     return whole

@@ -23,7 +23,7 @@ Recipe = Callable[[Callable[["Content"], Tensor]], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Content:
-    """What a value holds at one time. Ranks that have done the same to a tensor have the same `name` for the result."""
+    """What a value holds at one time. Ranks that ran the same operations on it get the same `name`."""
 
     name: Name
     layout: Layout
@@ -47,10 +47,10 @@ class SameAs:
 
 
 class Copy(Protocol):
-    """A whole copy of a weight, which an engine has while that is in use."""
+    """The all-gathered copy of a weight, which an engine keeps while the weight is in use."""
 
     def whole(self) -> Tensor | None:
-        """None if there is none now."""
+        """The flat copy, or None if the weight is not gathered now."""
 
     def before_rebinding(self) -> None:
         """The user is about to assign to the weight's `.data`."""
@@ -62,12 +62,12 @@ class Copy(Protocol):
 class Value:
     """This rank's shard of one tensor. All views of that tensor refer to it."""
 
-    # The engine writes the weights and gradients that it *holds*, so their names follow the count of its writes.
+    # Whether the engine writes it, as it does weights and gradients. Its name then follows the count of those writes.
     held = False
     is_weight = False
     # Whether all ranks are known to have this value.
     shared = False
-    # Tells it from a shared value of equal content, which a write with another plain operand would part it from.
+    # Distinguishes shared values of equal content, since writes with different plain operands get the same digest.
     serial = 0
     generation = 0
     recipe: Recipe | None = None
@@ -84,11 +84,11 @@ class Value:
     written_in = -1
     # Within an optimizer's step: the rank that computes what needs this tensor whole.
     owner: int | None = None
-    # And the number of the parameter that it belongs to.
+    # Within an optimizer's step: the index of the parameter that it belongs to.
     parameter = -1
     # Why it cannot be read any more.
     lost: str | None = None
-    # The tensors that the user has made of it, by their `id`.
+    # The user's views of it, by their `id`.
     tensors: "WeakValueDictionary[int, Any] | None" = None
 
     def __init__(self, ledger: "Ledger", layout: Layout, local: Tensor, key: int) -> None:
@@ -117,6 +117,6 @@ class Value:
 
 @lru_cache(maxsize=4096, typed=True)
 def digest(value: Any) -> int:
-    """The same in every process, which `hash` of a string is not."""
+    """A hash that is the same in every process, which Python's `hash` of a string is not."""
     text = repr(value).encode()
     return zlib.crc32(text) << 28 ^ zlib.adler32(text)

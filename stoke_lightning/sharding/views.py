@@ -12,7 +12,7 @@ from stoke_lightning.sharding.values import Value
 
 
 class View(Tensor):
-    """It has no memory of its own. `ShardedTensor` adds what it does."""
+    """The geometry of a sharded tensor, with no memory of its own. `ShardedTensor` adds the operators."""
 
     value: Value
     # The class of new views.
@@ -62,7 +62,7 @@ def make_view(value: Value, shape: Sequence[int], device: torch.device | None = 
 
 
 def view_like(value: Value, like: Tensor, device: torch.device) -> View:
-    """For the user, with the geometry of `like`."""
+    """A view with the geometry of `like`, registered with the value since the user may keep it."""
     geometry = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
     view = make_view(value, like.shape, device, **geometry)
     view.show(value)

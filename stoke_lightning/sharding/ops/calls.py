@@ -58,7 +58,7 @@ class Call:
         return any(tensor is written for written in self.written)
 
     def run(self, replace: Callable[[Any], Any], new: Callable[[Tensor], Any] | None = None) -> Any:
-        """On other tensors. Written ones come back as they were given, and `new` gets the other results."""
+        """Run with `replace` applied to each tensor. Written tensors return as given; `new` maps other results."""
         given: dict[int, Tensor] = {}
 
         def replaced(tensor: Tensor) -> Any:
@@ -82,7 +82,7 @@ class Call:
         return map_leaves(replace, Tensor, tuple(self.args)), kwargs
 
     def key(self) -> int:
-        """The same on ranks that make the same call. Plain tensors are taken to be equal, unless they are numbers."""
+        """A digest that is equal on ranks that make the same call. It ignores plain tensors, except host scalars."""
         parts: list[Any] = [digest(self.op.name())]
         for leaf in self._leaves:
             if isinstance(leaf, View):
@@ -94,7 +94,7 @@ class Call:
         return hash(tuple(parts))
 
     def recipe(self) -> Recipe:
-        """For an elementwise call on views that cover their values, and on numbers. It keeps no shard alive."""
+        """How to replay an elementwise call on whole tensors and scalars. It keeps no shard alive."""
 
         def noted(tensor: Tensor) -> Any:
             if isinstance(tensor, View):

@@ -14,7 +14,7 @@ from stoke_lightning.sharding.values import Content, Value, digest
 from stoke_lightning.sharding.views import View, set_geometry, view_like
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-# They read no values.
+# Operators that use only a tensor's metadata.
 _BY_SHAPE = (
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "rand_like", "randn_like", "randint_like"),
     *("is_same_size", "is_pinned", "record_stream", "_has_same_storage_numel"),
@@ -50,7 +50,7 @@ def _run(call: Call) -> Any:
     if ledger.lockstep:
         ledger.trace.note((digest(call.op.name()), *(view.value.parameter for view in call.views)))
     for value in call.written_values:
-        # Autograd adds this rank's own gradient to a reduced one. The step averages whole gradients again.
+        # Autograd is adding a local gradient to a reduced shard. Make it whole, and the step will average it again.
         if value.layout.spans and type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad":
             ledger.make_whole(value, ledger.read(value).clone())
     if any(not view.value.layout.spans for view in call.views):
@@ -118,7 +118,7 @@ def _for_each(call: Call) -> Any:
 
 
 def _without_whole_values(call: Call) -> Any:
-    """Those that this rank has whole for good are plain tensors."""
+    """Run the call again, with plain tensors in place of the operands that are no longer sharded."""
 
     def plain(tensor: Tensor) -> Tensor:
         return tensor.whole() if isinstance(tensor, View) and not tensor.value.layout.spans else tensor
@@ -139,7 +139,7 @@ def _on_whole_tensors(call: Call) -> Any:
     memory = {whole.untyped_storage()._cdata for whole in wholes.values()}
 
     def own(result: Tensor) -> Tensor:
-        """A few operators return a view without saying so."""
+        """Copy a result that aliases an operand: a few operators return a view without declaring it."""
         return (
             result.clone() if result.layout == torch.strided and result.untyped_storage()._cdata in memory else result
         )
@@ -154,7 +154,7 @@ def _on_whole_tensors(call: Call) -> Any:
 
 
 def write_back(value: Value, whole: Tensor) -> None:
-    """The user has changed the engine's copy of a weight."""
+    """Write the user's edit of a gathered weight back to this rank's shard."""
     value.ledger.before_overwriting(value)
     _store(value, whole, hash(value.name), None, in_copy=True)
 

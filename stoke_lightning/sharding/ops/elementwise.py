@@ -101,16 +101,16 @@ def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
 
 
 def _can_be_named(call: Call, first: View, others: list[Tensor]) -> bool:
-    """A plain operand may differ between ranks, as a loss does. Only a write must be the same on all in any case."""
+    """Whether the result can have one name on all ranks. Plain operands may differ by rank, except in a write."""
     if call.written:
         return all(value.shared for value in call.written_values) or (not others and len(call.written) == 1)
-    # What autograd adds to a gradient, and what may be a loss, are this rank's own.
+    # A result within backward, or one that may be a loss, differs between ranks.
     is_loss = first.numel() == 1 and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
     return not others and not is_loss and torch._C._current_graph_task_id() == -1
 
 
 def copied_content(call: Call) -> Content | None:
-    """If the call gives one tensor exactly the values of another."""
+    """The source's content, if the call copies one sharded tensor exactly into another."""
     if base_name(call.op) != "copy" or len(call.views) != 2 or not all(view.covers for view in call.views):
         return None
     target, source = ((view.shape, view.dtype, view.value.layout) for view in call.views)
@@ -123,7 +123,7 @@ def _write(call: Call, shard_of: Any, others: list[Tensor]) -> Any:
     for value in values:
         ledger.before_overwriting(value)
     if any(view.value.layout != layout for view in call.views if not any(view is other for other in others)):
-        return NotImplemented  # the ranks have just found that not all of them have it
+        return NotImplemented  # a rank agreement has just unsharded an operand that only some ranks have
     key, recipe, source = 0, None, None
     if not ledger.lockstep:
         key, recipe, source = call.key(), None if values[0].shared else call.recipe(), copied_content(call)

@@ -1,4 +1,4 @@
-"""Within an optimizer's step, what needs a whole tensor is computed by one rank, so no rank repeats another's work."""
+"""Within an optimizer's step, an operation that needs a whole tensor runs on one owner rank, not on all."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from stoke_lightning.sharding.views import View, make_view
 
 
 def move_to(owner: int, value: Value) -> None:
-    """Onto that rank's device. Every rank must call it."""
+    """Gather the value onto the device of rank `owner`. Every rank must call it."""
     ledger = value.ledger
     layout = Owned(value.layout.numel, owner, ledger.ranks.rank)
     if value.layout != layout:

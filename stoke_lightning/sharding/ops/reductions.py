@@ -32,7 +32,7 @@ def reduce(call: Call) -> Any:
         return NotImplemented
     if not all(v.covers and v.numel() and v.dtype == first.dtype and v.ndim <= _MOST_DIMENSIONS for v in views):
         return NotImplemented
-    # The operator itself says which type and shape the result has, and whether it leaves a dimension.
+    # Run the operator on a small sample, to learn the result's type and shape and whether it is a full reduction.
     sample, listed = torch.ones((2,) * first.ndim, dtype=first.dtype, device="cpu"), isinstance(call.args[0], list)
     like = call.op([sample] if listed else sample, *call.args[1:], **call.kwargs)
     like = like[0] if listed else like
@@ -66,7 +66,7 @@ def _parts(name: str, order: float, shards: list[Tensor], dtype: torch.dtype) ->
 
 
 def _neutral(name: str, order: float, dtype: torch.dtype) -> float:
-    """What a rank sends that has no element to count."""
+    """The identity element, which a rank sends if it has nothing to contribute."""
     greatest = math.inf if dtype.is_floating_point else torch.iinfo(torch.int64).max
     if name in ("min", "amin", "all") or (name in _NORMS and order < 0):
         return greatest
