@@ -1,1 +1,1 @@
-"""Collectives, agreement between ranks, and the watch for failures. Nothing here knows of modules."""
+"""Collectives, agreement between ranks, the watch for failures, and statistics and loss weights over ranks."""

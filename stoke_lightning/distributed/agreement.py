@@ -16,14 +16,14 @@ from stoke_lightning.distributed.places import by_rank, users_place
 
 T = TypeVar("T")
 
-# Every rank agreement has the same size, so that any two of them can meet.
+# Every rank agreement sends a message of the same size, so that mismatched calls still complete and can be reported.
 _VALUES = 12
 _NO_REQUEST = 2**62
 LAST_TURN = 2**40
 
 
 class RequestKind(IntEnum):
-    """Work that one rank may need when the others do not know it. They join in from their next agreement."""
+    """Collective work that one rank may need without the others knowing. They join it at their next agreement."""
 
     STEP_LOGS = 0
     LATE_LOGS = 1
@@ -59,7 +59,7 @@ class Agreement:
         self.handlers: dict[RequestKind, Callable[[Request], None]] = {}
 
     def listen(self, listener: Listener) -> Callable[[], object]:
-        """Returns a function that ends it."""
+        """Register a listener. Returns a function that removes it."""
         self._listeners[number := next(self._numbers)] = listener
         return lambda: self._listeners.pop(number, None)
 
@@ -88,7 +88,7 @@ class Agreement:
                 return same
 
     def gather(self, value: T) -> list[T]:
-        """Only right after a rank agreement, which has shown that all ranks are here."""
+        """All-gather an object. Call it only right after a rank agreement, which shows that all ranks are here."""
         values: list[Any] = [None] * self.size
         with self._waiting_in("an exchange of values"):
             dist.all_gather_object(values, value, group=self.group)
@@ -111,7 +111,7 @@ class Agreement:
         return highest == -lowest, -first, largest[: len(values)]
 
     def _largest(self, numbers: list[int]) -> list[int]:
-        """Over all ranks, in log2(size) exchanges. gloo's all-reduce goes twice round a ring of all of them."""
+        """The elementwise maximum over ranks, in log2(size) exchanges. gloo's ring all-reduce takes 2 * size."""
         own, heard = np.array(numbers, np.int64), np.empty(len(numbers), np.int64)
         for doublings in range((self.size - 1).bit_length()):
             ahead, behind = ((self.rank + sign * 2**doublings) % self.size for sign in (1, -1))

@@ -21,7 +21,7 @@ class Mailbox:
         self._store, self._rank = store, rank
         # By the kind of request. None of them may wait for the main thread.
         self.handlers: dict[str, Callable[..., None]] = {}
-        # A connection of its own, since a waiting call holds one.
+        # The thread gets its own store connection, since a blocking `wait` occupies one.
         self._thread = threading.Thread(target=self._serve, args=[store.clone()], name="stoke-requests", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # a thread that wakes while Python is ending aborts it

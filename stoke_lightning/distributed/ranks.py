@@ -18,7 +18,7 @@ class Ranks:
 
     rank = 0
     size = 1
-    # On the hosts. There is none for one rank, and under Lightning's own strategies.
+    # The host-side rank agreement. None for one rank, and under Lightning's own strategies.
     agreement: Agreement | None = None
 
     def __init__(self, device: torch.device) -> None:
@@ -32,7 +32,7 @@ class Ranks:
         """Overwrite the tensors with those of rank `source`."""
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """The ranks' flat tensors, end to end."""
+        """The ranks' flat tensors, concatenated."""
         return tensor
 
     def all_gather_object(self, value: T) -> list[T]:

@@ -37,7 +37,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 class Statistics:
-    """Takes parts with no wait for the device, and joins them when it is read."""
+    """Collects parts without waiting for the device, and combines them in `take`."""
 
     def __init__(self) -> None:
         # For each part, its size, and its mean, variance, least and greatest value.
@@ -52,7 +52,7 @@ class Statistics:
             self._parts.setdefault(name, []).append((values.numel(), torch.stack([mean, variance, *values.aminmax()])))
 
     def take(self, ranks: Ranks, wanted: Collection[str]) -> dict[str, float]:
-        """As `<name>/<statistic>`. Every rank must call it, whichever names it has parts of."""
+        """The statistics over all ranks, as `<name>/<statistic>`. Every rank must call it, even with no parts."""
         parts, self._parts = self._parts, {}
         own = {name: [[size, *row.tolist()] for size, row in its] for name, its in parts.items()}
         joined: dict[str, list[list[float]]] = {}

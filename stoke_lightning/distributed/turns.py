@@ -1,7 +1,7 @@
 """Agreement on the host that costs nothing until some rank needs it.
 
 Every rank counts the *marks* that it passes: points of the run that all reach in the same order. A rank that must know
-what the others do at a mark asks, and their threads answer for them. Between two marks, ranks may take *turns*, to find
+what the others do at a mark asks, and their mailbox threads answer. Between two marks, ranks may take *turns*, to find
 out whether all of them want the same collective. Both go through the key-value store, since a rank must be able to stop
 waiting: another may be in a collective of the user's.
 """
@@ -23,7 +23,7 @@ AGREEMENT = "a call that needs all ranks"
 # How long a rank waits for a turn, and how long before it asks the others' threads.
 _TURN_SECONDS, _ASK_SECONDS = 2, 0.002
 _ASK_AGAIN_SECONDS = 0.25
-# In place of a rank's entry: a turn is off for all, a mark cannot be reached by that rank, or it has stopped waiting.
+# Posted in place of an entry: the turn is cancelled for all, the rank cannot reach the mark, or it stopped waiting.
 _CALLED_OFF, _CANNOT_COME, _GONE = "called off", "cannot come", "gone"
 _MARK = -1
 _MARKS_KEPT = 4096
@@ -52,11 +52,11 @@ def collectives_so_far() -> int:
 
 
 class Turns:
-    """Every rank makes one at the same point. Without a rank agreement there is only one rank."""
+    """Every rank must create it at the same point. `agreement` is None if there is only one rank."""
 
     def __init__(self, agreement: Agreement | None) -> None:
         self.agreement, self.clock = agreement, 0
-        # Whether a turn since the last mark has failed. Ranks may then be at different ones, so none is tried.
+        # Whether a turn since the last mark has failed. Ranks may then be at different turns, so no more are tried.
         self.diverged = False
         self._taken = 0
         self._passed: list[tuple[int, str | None]] = [(-1, None)] * _MARKS_KEPT
@@ -102,13 +102,13 @@ class Turns:
         return []
 
     def enter_agreement(self) -> None:
-        """It is a mark too, after which the clocks are equal whatever came before."""
+        """A rank agreement counts as a mark, and makes the ranks' clocks equal again."""
         self._advance((self.clock // _MARKS_IN_A_ROUND + 1) * _MARKS_IN_A_ROUND, AGREEMENT)
 
     def take(self, wish: str, state: int, *, patience: int = 1) -> list[str] | None:
-        """The wish of every rank. None, on all that take this turn, if they cannot join a collective now.
+        """Take a turn, and return each rank's `wish`. All get None if they cannot run a collective together now.
 
-        That is so if one is elsewhere, or if they differ in `state`.
+        That happens if some rank does not take this turn, or if the ranks differ in `state`.
         """
         if self.agreement is None:
             return [wish]
@@ -122,7 +122,7 @@ class Turns:
         return None if entries is None or self.diverged else [entry[0] for entry in entries]
 
     def forget(self, but: str = "") -> None:
-        """All ranks are past the earlier turns."""
+        """Delete this rank's store keys of earlier turns, which all ranks must have passed."""
         made, self._made = self._made, [key for key in self._made if key == but]
         for key in made:
             if key != but:
@@ -184,7 +184,7 @@ class Turns:
         if (agreement := self.agreement) is not None:
             self._store.append(key, json.dumps([agreement.rank, entry]) + "\n")
 
-    # On behalf of a rank that did not wait
+    # Answering for this rank, at marks and turns where it did not wait
 
     def _is_past(self, clock: int, number: int) -> bool:
         return self.clock >= clock if number == _MARK else self.clock > clock

@@ -1,6 +1,6 @@
 """Passing on the cause when a rank fails, and ending the ranks that would go on waiting for it.
 
-It talks through the key-value store where the ranks met, which works while a collective hangs.
+It uses the process group's key-value store, which works while a collective hangs.
 """
 
 import math
@@ -19,7 +19,7 @@ from stoke_lightning.distributed.places import by_rank, users_place
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 2
-# From hearing of a failure to leaving by force. Most ranks get an error of their own well before.
+# The time from learning of a failure to a forced exit. Most ranks get an error of their own well before.
 _GRACE_SECONDS = 12
 _LOST_CONTACT = re.compile(
     "gloo|NCCL|Horovod has been shut down|Connection (closed|reset) by peer|Timed out waiting|caused pair closure"
@@ -28,7 +28,7 @@ _NO_STORE = "The process where the ranks met is gone. That is rank 0, unless the
 
 
 class Watch:
-    """One run.
+    """A thread that watches one run for failures on other ranks.
 
     Args:
         is_ending: Whether this rank has an exception of its own.
@@ -57,7 +57,7 @@ class Watch:
         self._thread.start()
 
     def close(self) -> None:
-        """After a failure it waits for the check of the device: a stalled one would block the exit too."""
+        """Stop the thread. After a failure, wait for its device check: a stalled device would block the exit too."""
         self._closed.set()
         self._thread.join(_ANSWER_SECONDS + (2 * _GRACE_SECONDS if self._may_stall else 0))
 
@@ -108,7 +108,7 @@ class Watch:
         os._exit(1)
 
     def _wait_for_news(self) -> str | None:
-        """Of another rank's failure. None once this rank is ending by itself."""
+        """Wait for another rank's failure message. Returns None once this rank is ending by itself."""
         news = None
         try:
             while news is None and not self._closed.wait(_POLL_SECONDS) and not self._is_ending():

@@ -54,11 +54,11 @@ class Weighting:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.unit: Tensor | None = None
-        # The window's weighted loss and weight: this rank's, and once they are asked for, those of all ranks.
+        # The window's weighted loss and weight: this rank's sums, and their all-reduced totals once they are needed.
         self._own: Tensor | None = None
         self._totals: Tensor | None = None
         self._in_use: bool | None = None
-        # Whether the latest batch counts. None if the host knows that it does.
+        # Whether the latest batch's weight is above 0. None if the host knows that it is.
         self._counts: Tensor | None = None
 
     @property
@@ -67,7 +67,7 @@ class Weighting:
         return self._own is not None
 
     def expect(self, given: bool) -> None:
-        """A batch without a weight has no size beside those with one."""
+        """Require a weight for all batches or for none: an unweighted batch cannot be averaged with weighted ones."""
         if self._in_use is None:
             self._in_use = self._ranks.any([given])[0]
         if given != self._in_use:
@@ -91,7 +91,7 @@ class Weighting:
 
     @contextmanager
     def muting(self, params: Iterable[Tensor]) -> Iterator[None]:
-        """Around backward, which turns even a zero gradient into NaN where it meets a division by a count of 0."""
+        """Drop a zero-weight batch's gradients, which are NaN where backward meets a division by a count of 0."""
         counts, self._counts = self._counts, None
         with muted_unless(counts, params):
             yield
@@ -117,7 +117,7 @@ class Weighting:
         return torch.where(self.empty, 1, self.unit * self._ranks.size / self._all()[1])
 
     def end_window(self) -> None:
-        """Too small a unit may overflow, so it rises at once and falls by halves."""
+        """Update the unit. Too small a one may overflow, so it rises at once but at most halves in a window."""
         if self.active and self.unit is not None:
             nearest = torch.maximum(_power_of_two(self._all()[1] / self._ranks.size), self.unit / 2)
             self.unit = torch.where(self.empty, self.unit, nearest)
@@ -126,7 +126,7 @@ class Weighting:
 
 @contextmanager
 def muted_unless(counts: Tensor | None, params: Iterable[Tensor]) -> Iterator[None]:
-    """Within it, backward adds nothing to these parameters' gradients if the flag is given and false."""
+    """Within it, backward adds nothing to these parameters' gradients if `counts` is a false tensor."""
     with ExitStack() as hooks:
         for param in () if counts is None else (param for param in params if param.requires_grad):
             hooks.enter_context(param.register_hook(partial(_muted, counts)))
