@@ -41,7 +41,7 @@ def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | N
 
 
 def with_edits(precise: Tensor, rounded: Tensor, rounding: torch.dtype) -> Tensor:
-    """`precise`, but for the elements of its `rounded` copy that were changed since the copy was made.
+    """`precise`, updated with the elements of its `rounded` copy that were changed since the copy was made.
 
     Code that clamps, prunes or averages weights in place only reaches the copy that forward uses. Values are compared
     because a write through `.data` leaves no other trace.
@@ -72,7 +72,7 @@ class CastModule:
         # The type that each cast parameter takes. An engine that shards parameters casts them itself.
         self.types: dict[Tensor, torch.dtype] = {}
         self._boundary = _Boundary(casting.weights, casting.outputs)
-        # The weights as they were. The shard view takes them over, as masters.
+        # The weights before the cast. The shard view takes them over as masters.
         self.originals: dict[Tensor, Tensor] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         self._forwards: list[tuple[nn.Module, Callable[..., Any] | None]] = []
@@ -89,7 +89,7 @@ class CastModule:
             self._cast_calls(module, casting)
 
     def _cast_buffers(self, root: nn.Module, weights: torch.dtype, dtype: torch.dtype, keep_batchnorm: bool) -> None:
-        """Also notes the parameters of the same modules."""
+        """Also records in `types` which parameters are to be cast."""
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in root.modules():
             if module in self._precise or (keep_batchnorm and isinstance(module, _BatchNorm)):
@@ -128,7 +128,7 @@ class CastModule:
         return {buffer: original for buffer, original in found if buffer is not None}
 
     def precise_buffers(self) -> dict[Tensor, Tensor]:
-        """For each cast buffer, its present value in the type that it came in."""
+        """For each cast buffer, its current value in its original type."""
         return {
             buffer: with_edits(original, buffer, buffer.dtype)
             if buffer.shape == original.shape
@@ -138,7 +138,7 @@ class CastModule:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a while, cast no call, and give the buffers the type that they came in."""
+        """Temporarily stop casting inputs and outputs, and give the buffers their original types."""
         inside, self._boundary.inside = self._boundary.inside, True
         precise = self.precise_buffers()
         rounded = {buffer: buffer.data for buffer in precise}

@@ -16,5 +16,5 @@ def nodes_of(loss: Tensor) -> Iterator[Any]:
 
 
 def has_reentrant_checkpoint(loss: Tensor) -> bool:
-    """torch's, FairScale's and DeepSpeed's have the same name."""
+    """The autograd nodes of torch's, FairScale's and DeepSpeed's checkpointing have the same name."""
     return any("CheckpointFunction" in type(node).__name__ for node in nodes_of(loss))

@@ -1,4 +1,4 @@
-"""Our hooks and the user's, in torch's tables."""
+"""Keeping this package's hooks apart from the user's, in torch's hook dicts."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ import torch
 
 
 def nothing(*_: Any) -> None:
-    """What our hooks are in a copy of the module."""
+    """Replaces our hooks in a copied or pickled module."""
 
 
 class ModuleHook:
-    """It is not compiled, and does not follow its module into a copy or a file."""
+    """A hook that is not compiled, and becomes a no-op when its module is copied or pickled."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = torch.compiler.disable(function)

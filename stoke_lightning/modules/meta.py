@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-# Written to both ends of new storage, to tell later whether anything filled it.
+# A sentinel, written to both ends of new storage, that shows later whether anything initialized it.
 _MARK, _MARK_BYTES = 0xA5, 16
 
 

@@ -48,7 +48,7 @@ def return_freed_memory() -> None:
 
 
 class FreedMemory:
-    """For a run of short-lived large host tensors. glibc puts each in a new place, and would keep room for all."""
+    """Trims the heap during a series of large, short-lived host tensors, whose memory glibc would not reuse."""
 
     def __init__(self) -> None:
         self._nbytes = 0
@@ -61,7 +61,7 @@ class FreedMemory:
 
 
 def passing_buffer(numel: int, dtype: torch.dtype) -> Tensor:
-    """A host tensor outside the heap, where a run of short-lived large ones would leave holes that stay resident."""
+    """A short-lived host tensor, allocated outside the heap, where large ones leave holes that stay resident."""
     if numel * dtype.itemsize < _LEAST_BYTES:
         return torch.empty(numel, dtype=dtype, device="cpu")
     return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
