@@ -36,7 +36,7 @@ def overriding_class(cls: type, **attributes: Any) -> Iterator[None]:
 
 
 class _Wrapped:
-    """These may be taken off in any order, since callbacks end in the order in which they started."""
+    """A method wrapper that can be removed in any order, since callbacks end in the order in which they started."""
 
     def __init__(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._attributes, self._name, self._original = vars(instance), name, getattr(instance, name)
@@ -58,7 +58,7 @@ class _Wrapped:
 
 
 def wrap(until: ExitStack, instance: object, **wrappers: Callable[..., Any]) -> None:
-    """Put a wrapper in the place of each named method. It gets that method as its first argument."""
+    """Wrap each named method until `until` closes. A wrapper gets the original method as its first argument."""
     for name, wrapper in wrappers.items():
         until.callback(_Wrapped(instance, name, wrapper).remove)
 

@@ -60,7 +60,7 @@ def checked(init: F) -> F:
         known = _settings_of(type(self))
         for name in kwargs:
             if name not in known:
-                retired = name in _RETIRED and not hasattr(self, "state_key")  # which callbacks have
+                retired = name in _RETIRED and not hasattr(self, "state_key")  # only callbacks have a `state_key`
                 hint = f" It is retired: {_RETIRED[name]}." if retired else suggest(name, known)
                 listing = f"Its settings are: {', '.join(known)}." if known else "It has no settings."
                 raise TypeError(f"{type(self).__name__} has no setting {name!r}.{hint} {listing}")
@@ -131,7 +131,7 @@ def strings(name: str, value: Any) -> list[str]:
 
 
 def passed_on(name: str, value: Any, target: Callable[..., Any], reserved: Mapping[str, str]) -> dict[str, Any]:
-    """Keyword arguments for `target`, less the reserved ones, each of which comes with its reason."""
+    """Check a dict of keyword arguments for `target`. `reserved` maps each refused key to the reason."""
     if not isinstance(value, (Mapping, type(None))):
         raise ValueError(f"{name}={value!r} is not valid: pass a dict.")
     free = [key for key in inspect.signature(target).parameters if key not in reserved]
