@@ -210,8 +210,9 @@ class Stoke(Reporting):
                 raise FileNotFoundError(f"The folder {path} does not exist, and create_directory is False.")
             return tag
 
-        tag = self._run.strategy.peers().first(choose_tag)
-        target, problem = os.path.join(path, tag), find_unsafe(extras, "extras")
+        # Rank 0's extras are the ones that are saved.
+        tag, problem = self._run.strategy.peers().first(lambda: (choose_tag(), find_unsafe(extras, "extras")))
+        target = os.path.join(path, tag)
         saving.save(self._run, self._losses, target, None if problem else extras)
         if problem:  # raised after the save, so that bad extras do not lose the checkpoint
             raise TypeError(

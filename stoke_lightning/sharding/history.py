@@ -82,7 +82,7 @@ class History:
         for value in same_key:
             if value.name == name:
                 return value.local, self._event(value)
-        if found := self._kept.get(name) or self._freed.get(name):
+        if found := self._kept.get(name) or self._freed.get(name):  # the main thread may have dropped it meanwhile
             return found
         # The engine overwrites nothing before a collective that the asker has yet to join. This host may be past that
         # collective, but its device is not.

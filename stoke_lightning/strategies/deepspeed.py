@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from stoke_lightning.data.order import batch_size_of
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.deepspeed.config import STAGE_3_SIZES, agree, check_for_stage, offload_device, read_config
@@ -142,7 +143,7 @@ class StokeDeepSpeedStrategy(ShardingStrategy):
         super().on_train_start()
         assert self.lightning_module is not None
         trainer, config = self.lightning_module.trainer, dict(self.config)
-        if rows := getattr(getattr(trainer.train_dataloader, "batch_sampler", None), "batch_size", None):
+        if rows := batch_size_of(trainer.train_dataloader):
             agree(config, "train_micro_batch_size_per_gpu", rows, f"the data loader's batch_size={rows}")
             total = rows * self.world_size * trainer.accumulate_grad_batches
             agree(config, "train_batch_size", total, f"the {total} rows of an optimizer step")

@@ -88,7 +88,7 @@ class Checkpoint(ModelCheckpoint):
                 pass
             return path
         if errors:
-            raise ValueError(f"{errors[0]} No earlier one is. To start anew, remove them or pass resume=False.")
+            raise ValueError(f"{errors[0]} No earlier one is whole. To start anew, remove them or pass resume=False.")
         return None
 
     # Loading

@@ -85,6 +85,7 @@ class SelectiveGrad(Masked):
 
     def _after_callbacks(self, trainer: Trainer, pl_module: LightningModule, hook: str) -> None:
         """Copy the masters before the update. Any sooner, the parameters may hold compressed values."""
+        super()._after_callbacks(trainer, pl_module, hook)
         if hook != "on_before_optimizer_step":
             return
         shards = [local.shard for masks in self._stepping.values() for local in masks]

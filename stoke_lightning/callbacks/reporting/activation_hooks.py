@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from stoke_lightning.distributed.statistics import named_tensors
+from stoke_lightning.modules.hooks import ModuleHook
 from stoke_lightning.modules.names import plain_name
 
 _OUTSIDE_A_BATCH = ("on_train_batch_start", "on_train_batch_end", "on_validation_start", "on_train_epoch_end")
@@ -26,17 +27,6 @@ def leaves(modules: Mapping[str, nn.Module]) -> list[str]:
     return [
         n for n, m in modules.items() if isinstance(m, nn.MultiheadAttention) or not any(True for _ in m.children())
     ]
-
-
-class _Uncopied(partial[None]):
-    """A hook that copies as a no-op. Otherwise a copy of the model would keep it, and a copy of the Trainer."""
-
-    def __reduce__(self) -> Any:
-        return partial, (_ignore,)
-
-
-def _ignore(*_: Any) -> None:
-    pass
 
 
 class _Eager:
@@ -74,7 +64,7 @@ class Activations:
         if hook == "on_train_batch_start" and wanted and self._modules:
             self._hooks.enter_context(_EAGER)  # compiled code ignores new hooks
             for name, module in self._modules.items():
-                self._hooks.enter_context(module.register_forward_hook(_Uncopied(self._see, name)))
+                self._hooks.enter_context(module.register_forward_hook(ModuleHook(partial(self._see, name))))
 
     def _see(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if torch._C._current_graph_task_id() == -1:

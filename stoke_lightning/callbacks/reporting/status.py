@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from stoke_lightning.callbacks.common import Printer, step_of
+from stoke_lightning.data.order import batch_size_of
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.trainer import internals
 from stoke_lightning.utils.settings import checked
@@ -76,7 +77,7 @@ class StatusReport(Callback):
 
 
 def _batch_size(trainer: Trainer, batch: Any) -> int | None:
-    if size := getattr(getattr(trainer.train_dataloader, "batch_sampler", None), "batch_size", None):
+    if size := batch_size_of(trainer.train_dataloader):
         return size
     try:
         return extract_batch_size(batch)
