@@ -11,7 +11,7 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import flat_part
 from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.checkpoint.storage import atomic
-from stoke_lightning.checkpoint.storage.file import write_file
+from stoke_lightning.checkpoint.storage.file_writing import write_file
 from stoke_lightning.checkpoint.storage.mapped import release_pages
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.utils.settings import flag, text
@@ -32,7 +32,7 @@ def folder_to_file(folder: str | os.PathLike[str], file: str | os.PathLike[str],
         weights_only: Refuse pickled objects other than plain data.
     """
     target = _target(folder, file)
-    checkpoint, _ = open_checkpoint(folder, flag("weights_only", weights_only))
+    checkpoint = open_checkpoint(folder, flag("weights_only", weights_only)).content
     with atomic.replacing(*target) as stream:
         write_file(checkpoint, stream)
 
@@ -55,7 +55,7 @@ def export_safetensors(
         weights_only: Refuse pickled objects other than plain data.
     """
     target, prefix = _target(checkpoint, file), text("prefix", prefix).strip().removesuffix(".")
-    content, _ = open_checkpoint(checkpoint, flag("weights_only", weights_only))
+    content = open_checkpoint(checkpoint, flag("weights_only", weights_only)).content
     state = _averaged(content, checkpoint) if flag("ema", ema) else content.get("state_dict", {})
     start = f"{prefix}." if prefix else ""
     chosen = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}

@@ -5,7 +5,14 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from stoke_lightning.checkpoint.section import NotACheckpoint
+
 T = TypeVar("T")
+
+
+def _kind_of(error: Exception) -> type[Exception]:
+    """What the other ranks raise."""
+    return next((kind for kind in (OSError, NotACheckpoint) if isinstance(error, kind)), RuntimeError)
 
 
 class Peers:
@@ -25,14 +32,14 @@ class Peers:
             result = work()
         except Exception as error:
             failure = error
-        report = None if failure is None else (isinstance(failure, OSError), f"{type(failure).__name__}: {failure}")
+        report = None if failure is None else (_kind_of(failure), f"{type(failure).__name__}: {failure}")
         outcomes: list[Any] = [None] * self.size
         dist.all_gather_object(outcomes, (result, report), group=self.group)
         if failure is not None:
             raise failure
         for rank, (_, report) in enumerate(outcomes):
             if report is not None:
-                raise (OSError if report[0] else RuntimeError)(f"Rank {rank} failed with {report[1]}")
+                raise report[0](f"Rank {rank} failed with {report[1]}")
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:

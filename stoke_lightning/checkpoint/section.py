@@ -55,3 +55,7 @@ def find_unsafe(value: Any, path: str, _parents: tuple[int, ...] = ()) -> str | 
         if problem := find_unsafe(key, f"a key of {path}") or find_unsafe(item, f"{path}[{key!r}]", parents):
             return problem
     return None
+
+
+class NotACheckpoint(ValueError):
+    """The file or folder is damaged, or is something else."""

@@ -1,4 +1,4 @@
-"""`stoke inspect`. A local file is only mapped, and a folder's large tensors stay unread."""
+"""`stoke inspect`. It checks every tensor, and holds no large one in memory."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
-from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.checkpoint.storage.reading import check_checkpoint, open_checkpoint
 from stoke_lightning.checkpoint.tree import tensors_in
 from stoke_lightning.cli.text import print_table
 
 
 def run(options: Namespace) -> int:
-    content, _ = open_checkpoint(options.checkpoint)
+    check_checkpoint(options.checkpoint)
+    content = open_checkpoint(options.checkpoint).content
     filesystem, name = locate(options.checkpoint)
     section, state = section_to_read(content), content.get("state_dict", {})
     kind = "sharded folder" if filesystem.isdir(name) else "file"

@@ -7,8 +7,8 @@ from itertools import count
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage import atomic
-from stoke_lightning.checkpoint.storage.file import NotACheckpoint
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, entries
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.cli.job import Job

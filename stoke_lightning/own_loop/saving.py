@@ -17,7 +17,13 @@ from stoke_lightning.own_loop.losses import LossTracker
 from stoke_lightning.own_loop.run import LoopRun
 from stoke_lightning.sharding.shards import Shard, gradients
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
-from stoke_lightning.trainer.state import load_optimizer_states, load_section, naming_the_file, save_section
+from stoke_lightning.trainer.state import (
+    agree_on_checkpoint,
+    load_optimizer_states,
+    load_section,
+    naming_the_file,
+    save_section,
+)
 
 _KEY = "loop"
 
@@ -66,7 +72,8 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
             "`module` entry of its model states, and load them into the model before you pass it to Stoke."
         )
     with original.allowing_its_classes():
-        checkpoint, lazy = open_checkpoint(path, weights_only, original.as_neutral)
+        checkpoint, lazy, fingerprint = open_checkpoint(path, weights_only, original.as_neutral)
+    agree_on_checkpoint(run.strategy, path, checkpoint, fingerprint)
     section = section_to_read(checkpoint)
     state = section.get(_KEY, {})
     if state.get("window", run.window) != run.window:

@@ -15,7 +15,7 @@ from stoke_lightning.checkpoint.deferred import settle
 from stoke_lightning.checkpoint.exchange import Exchange
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.storage import atomic
-from stoke_lightning.checkpoint.storage.file import write_file
+from stoke_lightning.checkpoint.storage.file_writing import write_file
 from stoke_lightning.checkpoint.storage.folder_index import refuse_other_folder
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.modules.staging import return_freed_memory
@@ -45,6 +45,8 @@ class StokeCheckpointIO(CheckpointIO):
         self._background: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
         self._lazy: list[ref[Tensor]] = []
+        # Of the checkpoint that it has loaded last.
+        self.fingerprint = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_exchange": None, "_background": None, "_pending": [], "_lazy": []}
@@ -103,9 +105,10 @@ class StokeCheckpointIO(CheckpointIO):
         if map_location is not None and str(map_location) != "cpu":
             raise ValueError(f"map_location={map_location!r} is not supported: tensors are loaded to the CPU.")
         self.wait()
+        self.fingerprint = 0
         if str(path).startswith(("http://", "https://")):  # Lightning keeps a copy of these in torch.hub's cache
             return TorchCheckpointIO().load_checkpoint(str(path), weights_only=weights_only is not False)
-        checkpoint, lazy = open_checkpoint(path, weights_only is not False)
+        checkpoint, lazy, self.fingerprint = open_checkpoint(path, weights_only is not False)
         self._lazy += lazy
         return checkpoint
 

@@ -18,6 +18,7 @@ from stoke_lightning.trainer.callbacks import stock_scale
 from stoke_lightning.trainer.internals import callbacks_of, logging_as
 from stoke_lightning.trainer.patches import Patch, checked_subclass, specialize
 from stoke_lightning.trainer.run import run_of
+from stoke_lightning.trainer.state import agree_on_checkpoint
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _EVALUATION_STARTS = ("on_validation_start", "on_test_start", "on_predict_start")
@@ -105,6 +106,9 @@ def _load(
     if checkpoint_path:
         _call(connector.trainer, "on_before_load_checkpoint", str(checkpoint_path))
     original(connector, checkpoint_path, *args, **kwargs)
+    if hasattr(strategy := connector.trainer.strategy, "agree_on"):
+        fingerprint = getattr(strategy.checkpoint_io, "fingerprint", 0)
+        agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, fingerprint)
     if checkpoint_path:
         _call(connector.trainer, "preprocess_checkpoint", connector._loaded_checkpoint)
 

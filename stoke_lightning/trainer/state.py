@@ -1,5 +1,6 @@
 """The entries of a checkpoint that come from a run: whole weights, optimizer state, and our own section."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -16,7 +17,9 @@ from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
 from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
+from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights
+from stoke_lightning.distributed.places import by_rank
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.trainer.patches import checked_subclass
 from stoke_lightning.trainer.resume.restore import counters_of
@@ -33,6 +36,20 @@ def naming_the_file(path: str | Path | None) -> Iterator[None]:
         raise type(error)(f"{path} does not fit this run. {error}") from error
 
 
+def agree_on_checkpoint(strategy: Any, path: object, checkpoint: Mapping[str, Any], fingerprint: int) -> None:
+    """Machines may have different files at one path, and only some may find one to resume from."""
+    progress = f"step {checkpoint.get('global_step')} of epoch {checkpoint.get('epoch')}"
+    digest = zlib.crc32(f"{fingerprint} {progress}".encode()) if checkpoint else 0
+    most, least = strategy.agree_on("the opening of a checkpoint", digest, -digest) or (0, 0)
+    if most != -least:
+        own = f"has {path} ({progress}, fingerprint {digest:08x})" if checkpoint else "has none"
+        found = by_rank(dict(enumerate(strategy.peers().each(lambda: own))))
+        raise RuntimeError(
+            f"The ranks would start from different checkpoints. {found} Put the checkpoint on storage that all "
+            "machines share, or copy the same one to each."
+        )
+
+
 # Lightning's own entries
 
 
@@ -43,7 +60,7 @@ def module_state(run: Run, strategy: Strategy) -> dict[str, Any]:
 
 
 def load_module_state(run: Run, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool) -> None:
-    with ReleasingCopies():
+    with checking_together(Peers()), ReleasingCopies():  # torch would take an error in a copy for a wrong shape
         Strategy.load_model_state_dict(strategy, checkpoint, strict)
     if run.engine is not None and run.engine.wrapped:
         with run.engine.view.writing("the loading of weights"):
@@ -69,8 +86,9 @@ def load_optimizer_states(
         )
     names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
     strict = strict and getattr(run.step.engine.module, "strict_loading", True)
-    for optimizer, state, its_names in zip(optimizers, states, names, strict=True):
-        load_optimizer_state(run.step.view, optimizer, state, its_names, strict)
+    with checking_together(getattr(run.strategy, "peers", Peers)()):
+        for optimizer, state, its_names in zip(optimizers, states, names, strict=True):
+            load_optimizer_state(run.step.view, optimizer, state, its_names, strict)
 
 
 @checked_subclass

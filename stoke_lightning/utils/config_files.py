@@ -1,16 +1,20 @@
 """Reading YAML and JSON files as people save them, within limits that keep a hostile one from taking the machine."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
+# A string, which may lack its end, or a character of the structure.
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{},:]')
 
 
 def read_text(path: Path) -> str:
@@ -54,6 +58,22 @@ class _Node:
     key_lines: dict[str, int] = field(default_factory=dict)
 
 
+def read_json(path: Path, pairs_hook: Callable[[list[tuple[str, Any]]], Any]) -> Any:
+    text, depth, count = read_text(path), 0, 0
+    for token in _JSON_TOKEN.findall(text):
+        depth, count = depth + (token in "[{") - (token in "]}"), count + (token in "[{,:")
+        _check_limits(path, depth, count)
+    with naming_syntax_errors(path, text, "JSON"):
+        return json.loads(text, object_pairs_hook=pairs_hook)
+
+
+def _check_limits(source: object, depth: int, count: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{source} is nested deeper than the limit for a config, {MAX_DEPTH} levels.")
+    if count > MAX_VALUES:
+        raise ValueError(f"{source} has more than the limit of {MAX_VALUES:,} values, with its aliases expanded.")
+
+
 def count_values(text: str, source: object) -> int:
     """The values in a YAML text, with aliases expanded. It builds nothing, and refuses a key that is there twice."""
     count, opened = 0, [_Node(None, 0)]
@@ -71,10 +91,7 @@ def count_values(text: str, source: object) -> int:
             node, count = _Node(event.anchor, count, isinstance(event, yaml.MappingStartEvent)), count + 1
         else:
             continue
-        if len(opened) + node.height > MAX_DEPTH:
-            raise ValueError(f"{source} is nested deeper than the limit for a config, {MAX_DEPTH} levels.")
-        if count > MAX_VALUES:
-            raise ValueError(f"{source} has more than the limit of {MAX_VALUES:,} values, with its aliases expanded.")
+        _check_limits(source, len(opened) + node.height, count)
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append(node)
             continue

@@ -136,7 +136,7 @@ def test_files_as_people_save_them(name, text, tmp_path):
         ("a.yaml", YAML.encode("cp1252"), "Save it as UTF-8"),
         ("a.yaml", b"cudnn.benchmark=true", "must map flags to values"),
         ("a.yaml", b"cudnn:\n\tbenchmark: true", r"(?s)not valid YAML.*\\t.*line 2"),
-        ("a.yaml", b"cudnn.benchmark: true\ncudnn.benchmark: false", "given twice"),
+        ("a.yaml", b"cudnn.benchmark: true\ncudnn.benchmark: false", "twice, at lines 1 and 2"),
         ("a.yaml", YAML.replace(": true", ":\xa0true").encode(), "no-break space"),
         ("a.yaml", b"cudnn.benchmark:", "pass True or False"),
         ("a.json", b'{"cudnn.benchmark": true,}', "not valid JSON.*line 1"),

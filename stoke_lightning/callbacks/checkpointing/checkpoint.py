@@ -1,10 +1,10 @@
 """Checkpoints by step, which a restarted job finds by itself, and pruning them."""
 
 import os
-import pickle
 import re
 import string
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stoke_lightning.callbacks.common import peers_of
+from stoke_lightning.checkpoint.peers import Peers
+from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.atomic import is_local, locate
-from stoke_lightning.checkpoint.storage.file import NotACheckpoint
 from stoke_lightning.checkpoint.storage.folder_index import INDEX, entries
-from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.checkpoint.storage.reading import check_checkpoint
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.checkpoints import load_by_default, load_loosely, save_as
 from stoke_lightning.trainer.internals import callbacks_of
@@ -76,17 +77,19 @@ class Checkpoint(ModelCheckpoint):
 
     def latest_checkpoint(self) -> str | None:
         """The last of `all_checkpoints` that is whole. It warns of each one that it passes over."""
-        paths, errors = self.all_checkpoints(), []
-        for path in reversed(paths):
+        return self._latest(Peers())
+
+    def _latest(self, peers: Peers) -> str | None:
+        """The ranks share the reading."""
+        errors = []
+        for path in reversed(peers.first(self.all_checkpoints)):
             try:
-                open_checkpoint(path)
+                peers.each(partial(check_checkpoint, path, peers.rank, peers.size))
+                return path
             except NotACheckpoint as error:
-                warnings.warn(f"{error} An earlier one is taken.", stacklevel=2)
                 errors.append(error)
-                continue
-            except pickle.UnpicklingError:  # it is complete, and loading it will advise on `weights_only`
-                pass
-            return path
+                if peers.rank == 0:
+                    warnings.warn(f"{error} An earlier one is taken.", stacklevel=2)
         if errors:
             raise ValueError(f"{errors[0]} No earlier one is whole. To start anew, remove them or pass resume=False.")
         return None
@@ -104,7 +107,7 @@ class Checkpoint(ModelCheckpoint):
             load_loosely(trainer)
         # A Trainer that has trained goes on from where it is.
         if stage == "fit" and self.resume and not _is_trial(trainer) and trainer.global_step == 0:
-            load_by_default(trainer, lambda: peers_of(trainer).first(self.latest_checkpoint))
+            load_by_default(trainer, lambda: self._latest(peers_of(trainer)))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"count": self._count}

@@ -1,6 +1,5 @@
 """Flags of `torch.backends` for a whole run, for training or for validation."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stoke_lightning.callbacks.reporting.run_folder import local_path
 from stoke_lightning.callbacks.training.backend_flags import Pairs, Value, apply, check
-from stoke_lightning.utils.config_files import naming_syntax_errors, read_text
+from stoke_lightning.utils.config_files import count_values, naming_syntax_errors, read_json, read_text
 from stoke_lightning.utils.settings import checked
 
 # Process-wide, as torch's flags are: the callbacks whose flags are set, and how to undo that.
@@ -113,7 +112,7 @@ class ScopedValidateFlags(_Flags):
         self._switch(False)
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Keeps duplicate keys, so that they can be refused. YAML would silently take the last."""
 
 
@@ -121,9 +120,12 @@ _Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: Pairs(load
 
 
 def _read(path: Path) -> dict[str, Value]:
-    is_json, text = path.suffix.lower() == ".json", read_text(path)
-    with naming_syntax_errors(path, text, "JSON" if is_json else "YAML"):
-        content = json.loads(text, object_pairs_hook=Pairs) if is_json else yaml.load(text, _Loader)
+    if is_json := path.suffix.lower() == ".json":
+        content = read_json(path, Pairs)
+    else:
+        with naming_syntax_errors(path, text := read_text(path)):
+            count_values(text, path)
+            content = yaml.load(text, _Loader)
     if not content:
         warnings.warn(f"{path} holds no flags.", stacklevel=2)
     if not isinstance(content, (Pairs, type(None))):

@@ -2,22 +2,27 @@
 
 import io
 import pickle
+import struct
 import zipfile
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from fsspec import AbstractFileSystem
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from zlib_ng.zlib_ng import crc32
 
 from stoke_lightning.checkpoint.deferred import Deferred
+from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.chunks import flat_range
-from stoke_lightning.checkpoint.storage.file import NotACheckpoint
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, OUTLINE
+from stoke_lightning.checkpoint.storage.records import File, Record, Window, not_whole, read_elements
 from stoke_lightning.checkpoint.tree import put_at
-from stoke_lightning.modules.staging import passing_buffer
 
+# The record of an item that holds a chunk of a tensor.
+_VALUES = "data/0"
+_SEAL, _SEAL_NAME = struct.Struct("<5sI"), b"crc32"
 _INDEX_GLOBALS = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
     "torch.serialization": {"_get_layout"},
@@ -38,93 +43,105 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def sealed(index: bytes) -> bytes:
+    """With a checksum after the pickle's end, where torch's reader does not look."""
+    return index + _SEAL.pack(_SEAL_NAME, crc32(index))
+
+
 def read_index(filesystem: AbstractFileSystem, path: str) -> Metadata:
     if not filesystem.exists(f"{path}/{INDEX}"):
         raise NotACheckpoint(f"it is a folder without a {INDEX} file")
     content = filesystem.cat_file(f"{path}/{INDEX}")
     try:
-        index = _IndexUnpickler(io.BytesIO(content)).load()
+        index = _IndexUnpickler(stream := io.BytesIO(content)).load()
         folders = {info.relative_path.rpartition("/")[0] for info in index.storage_data.values()}
     except Exception as error:
         raise NotACheckpoint(f"its {INDEX} is damaged, or stoke-lightning did not write it ({error})") from error
+    pickled = content[: stream.tell()]
+    if content not in (pickled, sealed(pickled)):  # a released folder of format 2 may have none
+        raise NotACheckpoint(f"its {INDEX} is damaged: its checksum does not match")
     if OUTLINE not in index.state_dict_metadata or not all(map(DATA_FOLDER.fullmatch, folders)):
         raise NotACheckpoint("stoke-lightning did not write that folder")
     return index
 
 
-def read_folder(filesystem: AbstractFileSystem, path: str, weights_only: bool) -> Any:
-    """The checkpoint, with its stored tensors deferred."""
-    folder = _Folder(filesystem, path, read_index(filesystem, path))
-    folder.check_sizes()
-    outline = folder.load(MetadataIndex(OUTLINE), weights_only)
-    tensors: dict[str, Tensor] = {}
-    for place, name in outline["tensors"]:
-        if name not in tensors:
-            stored: Any = folder.index.state_dict_metadata[name]
-            tensors[name] = Deferred(_Stored(folder, name), stored.size, stored.properties.dtype)
-        put_at(outline["checkpoint"], place, tensors[name])
-    return outline["checkpoint"]
-
-
-class _Window(io.RawIOBase):
-    """A byte range of a file, which torch reads straight into its tensor. A copy would leave holes in the heap."""
-
-    def __init__(self, file: Any, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._position = file, start, length, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max((0, self._position, self._length)[whence] + offset, 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(self._length - self._position, 0)])
-        self._position += count
-        return count
-
-
-@dataclass
-class _Folder:
-    filesystem: AbstractFileSystem
-    path: str
-    index: Metadata
-
-    def check_sizes(self) -> None:
+class Folder:
+    def __init__(self, filesystem: AbstractFileSystem, path: str, shown_as: str) -> None:
+        self._filesystem, self._path, self._shown_as = filesystem, path, shown_as
+        self._index = read_index(filesystem, path)
         sizes: dict[str, int] = {}
-        for info in self.index.storage_data.values():
+        for info in self._index.storage_data.values():
             sizes[info.relative_path] = max(sizes.get(info.relative_path, 0), info.offset + info.length)
         for name, size in sizes.items():
             try:
-                found = self.filesystem.size(f"{self.path}/{name}")
+                found = filesystem.size(f"{path}/{name}")
             except FileNotFoundError:
                 raise NotACheckpoint(f"its file {name} is missing") from None
             if found < size:
                 raise NotACheckpoint(f"its file {name} is truncated after {found} of {size} bytes")
+        # The names hold the random one of the save's data folder.
+        self.fingerprint = crc32(repr(sorted(sizes.items())).encode())
 
-    def load(self, item: MetadataIndex, weights_only: bool = True) -> Any:
-        info = self.index.storage_data[item]
-        name = f"{self.path}/{info.relative_path}"
-        with self.filesystem.open(name, "rb") as file:
-            content: Any = _Window(file, info.offset, info.length)
-            if not zipfile.is_zipfile(content):
-                raise NotACheckpoint(f"{item.fqn} is damaged in {name}")
-            content.seek(0)
-            return torch.load(content, "cpu", weights_only=weights_only)
+    def check(self, rank: int = 0, ranks: int = 1) -> None:
+        """This rank's share of the items."""
+        for item in list(self._index.storage_data)[rank::ranks]:
+            self._check_item(item)
 
+    def load(self, weights_only: bool) -> tuple[Any, bool]:
+        """The content, whose stored tensors are deferred."""
+        self._check_item(item := MetadataIndex(OUTLINE))
+        outline = torch.load(self._window(item), "cpu", weights_only=weights_only)  # type: ignore[arg-type]
+        tensors: dict[str, Tensor] = {}
+        for place, name in outline["tensors"]:
+            if name not in tensors:
+                tensors[name] = self._deferred(name)
+            put_at(outline["checkpoint"], place, tensors[name])
+        return outline["checkpoint"], True
 
-@dataclass
-class _Stored:
-    folder: _Folder
-    name: str
+    def _deferred(self, name: str) -> Deferred:
+        stored: Any = self._index.state_dict_metadata.get(name)
+        items = {
+            flat_range(stored.size, chunk.offsets, chunk.sizes): MetadataIndex(name, chunk.offsets)
+            for chunk in getattr(stored, "chunks", ())
+        }
+        edges = [edge for extent in sorted(items) for edge in extent]
+        is_tiled = edges and [0, *edges[1::2]] == [*edges[::2], stored.size.numel()]
+        if not (is_tiled and all(item in self._index.storage_data for item in items.values())):
+            raise NotACheckpoint(f"its {INDEX} is damaged: it does not cover {name}")
+        return Deferred(partial(self._read, items, stored.properties.dtype), stored.size, stored.properties.dtype)
 
-    def __call__(self, start: int, stop: int) -> Tensor:
-        stored: Any = self.folder.index.state_dict_metadata[self.name]
-        values = passing_buffer(stop - start, stored.properties.dtype)
-        for chunk in stored.chunks:
-            first, end = flat_range(stored.size, chunk.offsets, chunk.sizes)
-            if (low := max(first, start)) < (high := min(end, stop)):
-                flat = self.folder.load(MetadataIndex(self.name, chunk.offsets)).view(-1)
-                if (first, end) == (start, stop):
-                    return flat
-                values[low - start : high - start] = flat[low - first : high - first]
-        return values
+    def _read(self, items: dict[tuple[int, int], MetadataIndex], dtype: torch.dtype, start: int, stop: int) -> Tensor:
+        needed = []
+        for (first, end), item in items.items():
+            if max(first, start) < min(end, stop):
+                try:
+                    (record,) = self._records(item, _VALUES)
+                    if record.size != (end - first) * dtype.itemsize:
+                        raise NotACheckpoint(record.damage)
+                except NotACheckpoint as error:
+                    raise not_whole(self._shown_as, error) from error
+                needed.append((first, record))
+        return read_elements(needed, dtype, start, stop)
+
+    def _window(self, item: MetadataIndex) -> Window:
+        info = self._index.storage_data[item]
+        return Window(File(self._filesystem, f"{self._path}/{info.relative_path}"), info.offset, info.length)
+
+    def _records(self, item: MetadataIndex, *names: str) -> list[Record]:
+        """By default all of the item's."""
+        if item not in self._index.storage_data:
+            raise NotACheckpoint(f"its {INDEX} is damaged: it lacks {item.fqn}")
+        window, content = self._window(item), f"{item.fqn} in {self._index.storage_data[item].relative_path}"
+        try:
+            entries = window.entries()
+            chosen = [entries[name] for name in names or entries]
+            return [
+                Record(window.file, window.data_offset(e), e.file_size, e.CRC, self._shown_as, content) for e in chosen
+            ]
+        except (zipfile.BadZipFile, KeyError) as error:
+            raise NotACheckpoint(f"{content} is damaged") from error
+
+    def _check_item(self, item: MetadataIndex) -> None:
+        for record in self._records(item, *([] if item.fqn == OUTLINE else [_VALUES])):
+            if not record.is_whole():
+                raise NotACheckpoint(record.damage)

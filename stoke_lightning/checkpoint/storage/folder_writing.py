@@ -21,9 +21,9 @@ from stoke_lightning.checkpoint.deferred import Deferred, flat_part
 from stoke_lightning.checkpoint.exchange import Exchange, Offer
 from stoke_lightning.checkpoint.storage import atomic
 from stoke_lightning.checkpoint.storage.chunks import boxes, flat_range
-from stoke_lightning.checkpoint.storage.file import own_storage
+from stoke_lightning.checkpoint.storage.file_writing import own_storage
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, OUTLINE, entries, refuse_other_folder
-from stoke_lightning.checkpoint.storage.folder_reading import read_index
+from stoke_lightning.checkpoint.storage.folder_reading import read_index, sealed
 from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.tree import Place, map_tensors
 from stoke_lightning.modules.staging import page_out, spill
@@ -166,7 +166,7 @@ class FolderSave:
         if atomic.is_local(self._filesystem):
             atomic.sync_folder(f"{home}/{data}")
         with atomic.replacing(self._filesystem, f"{home}/{INDEX}") as stream:
-            stream.write(pickle.dumps(dcp.Metadata(items, storage_data=places, version=CURRENT_DCP_VERSION)))
+            stream.write(sealed(pickle.dumps(dcp.Metadata(items, storage_data=places, version=CURRENT_DCP_VERSION))))
         if home != self._path:
             atomic.put_in_place(Path(home), Path(self._path))
 

@@ -2,46 +2,76 @@
 
 import os
 import pickle
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
 
 from stoke_lightning.checkpoint.deferred import Deferred
-from stoke_lightning.checkpoint.section import KEY, section_to_read
+from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
-from stoke_lightning.checkpoint.storage.file import NotACheckpoint, read_file
+from stoke_lightning.checkpoint.storage.file_reading import Archive
 from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
+from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
 
+if TYPE_CHECKING:
+    from stoke_lightning.checkpoint.storage.folder_reading import Folder
 
-def open_checkpoint(
-    path: str | os.PathLike[str], weights_only: bool = True, convert: Callable[[Any], Any] = lambda content: content
-) -> tuple[dict[str, Any], list[ref[Tensor]]]:
-    """The checkpoint, and weak references to its lazy tensors, whose values are still in the file or folder."""
+_Path = str | os.PathLike[str]
+
+
+class Opened(NamedTuple):
+    content: dict[str, Any]
+    # Its tensors whose values are still in the file or folder.
+    lazy: list[ref[Tensor]]
+    # The same for any copy of this checkpoint, and for no other.
+    fingerprint: int
+
+
+@contextmanager
+def _storage(path: _Path) -> Iterator["Archive | Folder"]:
     filesystem, name = locate(path)
+    filesystem.invalidate_cache()  # another process may have written it since
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     try:
         if filesystem.isdir(name):
-            from stoke_lightning.checkpoint.storage.folder_reading import read_folder
+            from stoke_lightning.checkpoint.storage.folder_reading import Folder  # slow to import
 
-            checkpoint, is_lazy = read_folder(filesystem, name, weights_only), True
+            yield Folder(filesystem, name, str(path))
         else:
-            checkpoint, is_lazy = read_file(filesystem, name, weights_only)
-        checkpoint = convert(checkpoint)
-        if not (isinstance(checkpoint, dict) and ("state_dict" in checkpoint or KEY in checkpoint)):
-            raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
+            yield Archive(filesystem, name, str(path))
     except NotACheckpoint as error:
-        raise NotACheckpoint(f"{path} is not a whole checkpoint: {error}.") from error.__cause__
+        raise not_whole(path, error) from error.__cause__
+
+
+def check_checkpoint(path: _Path, rank: int = 0, ranks: int = 1) -> None:
+    """Read this rank's share of it, and raise `NotACheckpoint` if that is damaged."""
+    with _storage(path) as storage:
+        storage.check(rank, ranks)
+
+
+def open_checkpoint(
+    path: _Path, weights_only: bool = True, convert: Callable[[Any], Any] = lambda content: content
+) -> Opened:
+    """What it reads is checked, now or when a deferred tensor is."""
+    try:
+        with _storage(path) as storage:
+            content, is_lazy = storage.load(weights_only)
+            content = convert(content)
+            if not (isinstance(content, dict) and ("state_dict" in content or KEY in content)):
+                raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
     except pickle.UnpicklingError as error:
         raise pickle.UnpicklingError(
             f"{path} holds more than plain data. If you trust it, pass weights_only=False. {error}"
         ) from None
-    section_to_read(checkpoint, source=str(path))
-    return _keep_bulk_only(checkpoint) if is_lazy else (checkpoint, [])
+    section_to_read(content, source=str(path))
+    content, lazy = _keep_bulk_only(content) if is_lazy else (content, [])
+    return Opened(content, lazy, storage.fingerprint)
 
 
 def _keep_bulk_only(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[ref[Tensor]]]:

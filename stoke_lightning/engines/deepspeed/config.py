@@ -1,12 +1,12 @@
 """A DeepSpeed config: reading it, and checking it against the Trainer. Nothing here imports DeepSpeed."""
 
-import json
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stoke_lightning.utils.config_files import read_json
 from stoke_lightning.utils.settings import choice, flag, integer, number, positive, suggest, text
 
 Parser = Callable[[str, Any], Any]
@@ -110,9 +110,8 @@ def read_config(source: Any) -> tuple[dict[str, Any], list[str]]:
     """From a dict or a JSON file: typed values under lower-case keys, and the keys that have no effect."""
     if isinstance(source, (str, Path)):
         try:
-            # From bytes, `json` recognises a byte order mark and UTF-16.
-            source = json.loads(Path(source).read_bytes(), object_pairs_hook=_without_repeats)
-        except (OSError, ValueError, RecursionError) as error:
+            source = read_json(Path(source), _without_repeats)
+        except (OSError, ValueError) as error:
             raise ValueError(f"The DeepSpeed config {str(source)!r} cannot be read as JSON: {error}") from error
     ignored: list[str] = []
     faults: list[str] = []

@@ -1,28 +1,18 @@
-"""The single file: what `torch.save` writes, a tensor at a time."""
+"""Writing the single file: what `torch.save` writes, a tensor at a time."""
 
-import os
 import pickle
-import zipfile
 from collections import OrderedDict
 from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
-from fsspec import AbstractFileSystem
 from torch import Tensor
 from torch.storage import TypedStorage, UntypedStorage
 
 from stoke_lightning.checkpoint.deferred import Deferred
-from stoke_lightning.checkpoint.storage.atomic import is_local
 
-_ZIP_START = b"PK\x03\x04"
-_PICKLE_START = b"\x80"
 # Deferred tensors of these types are fetched only as they are written. Others are fetched while pickling.
 _STORED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class NotACheckpoint(ValueError):
-    """The file or folder is damaged, or is something else."""
 
 
 def own_storage(tensor: Tensor) -> Tensor:
@@ -57,24 +47,3 @@ class _Pickler(pickle.Pickler):
 
 def write_file(checkpoint: Any, stream: IO[bytes]) -> None:
     torch.save(checkpoint, stream, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
-
-
-def read_file(filesystem: AbstractFileSystem, path: str, weights_only: bool) -> tuple[Any, bool]:
-    """The content, and whether its tensors are mapped into memory."""
-    with filesystem.open(path, "rb") as file:
-        start = file.read(len(_ZIP_START))
-        if not start:
-            raise NotACheckpoint("it is empty")
-        is_zip = start == _ZIP_START
-        if is_zip and not zipfile.is_zipfile(file):
-            raise NotACheckpoint(f"it is truncated after {filesystem.size(path)} bytes")
-        if not is_zip and not start.startswith(_PICKLE_START):
-            raise NotACheckpoint("`torch.save` did not write it")
-        file.seek(0)
-        mapped = is_zip and is_local(filesystem) and os.name == "posix"  # Windows cannot replace a mapped file
-        try:
-            return torch.load(path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped), mapped
-        except (RuntimeError, EOFError, UnicodeError, IndexError, KeyError, pickle.UnpicklingError) as error:
-            if "GLOBAL" in str(error) or "add_safe_globals" in str(error) or "mmap" in str(error):
-                raise
-            raise NotACheckpoint(f"it is damaged, or `torch.save` did not write it ({error})") from error
