@@ -13,7 +13,7 @@ def listing(names: Iterable[str], near: str = "") -> str:
     names = list(names)
     if len(names) <= _MOST_LISTED:
         return ", ".join(names) or "none"
-    closest = set(difflib.get_closename_matches(near, names, _MOST_LISTED, cutoff=0))
+    closest = set(difflib.get_close_matches(near, names, _MOST_LISTED, cutoff=0))
     return f"{', '.join(name for name in names if name in closest)} and {len(names) - _MOST_LISTED} more"
 
 
