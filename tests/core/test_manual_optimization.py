@@ -160,6 +160,7 @@ ROUTINES = [
 ]
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize("routine", ROUTINES)
 @pytest.mark.parametrize(
     ("strategy", "precision"), pairs(STRATEGIES, [None, "stoke_apex_o2"], also=["stoke_bf16", "stoke_apex"])

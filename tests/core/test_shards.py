@@ -35,6 +35,7 @@ def shares_held(strategy, precision):
     return model.masters / total, model.moments / total, model.gradients / total, model.weights / total
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)

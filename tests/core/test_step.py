@@ -91,6 +91,7 @@ def fit_with_overflow(strategy, precision, recipe):
     return model.history, snapshot(model.net), status.status
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(
     "recipe",
     [Recipe(one_cycle=True), *(Recipe("AdamW", {"fused": fused}, one_cycle=True, clip=1) for fused in (None, True))],

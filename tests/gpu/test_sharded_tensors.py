@@ -8,7 +8,7 @@ from tests.sharding import test_drawn_programs as drawn
 from tests.sharding import test_optimizers as optimizers
 from tests.sharding import test_users_code as users
 from tests.support.gpu import COUNT, ForbidsWaits
-from tests.support.training import SHARDED, by_turns
+from tests.support.training import SHARDED
 from tests.support.users import User, assert_as_in_one_process, batches, fit_user
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a device for each rank")]
@@ -16,18 +16,24 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a de
 ENGINES = SHARDED[1:]
 
 
-@pytest.mark.parametrize(("strategy", "kind"), by_turns(ENGINES, users.USERS))
+@pytest.mark.pairwise("none")  # tests/sharding has the pairs
+@pytest.mark.parametrize("kind", users.USERS)
+@pytest.mark.parametrize("strategy", ENGINES)
 def test_users_code(gpus, strategy, kind):
     assert_as_in_one_process(gpus(2)(fit_user, strategy, kind), users.in_one_process(kind))
 
 
-@pytest.mark.parametrize(("strategy", "name"), by_turns(ENGINES, optimizers.OPTIMIZERS))
+@pytest.mark.pairwise("none")  # tests/sharding has the pairs
+@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
+@pytest.mark.parametrize("strategy", ENGINES)
 def test_optimizers(gpus, strategy, name):
     results = gpus(2)(optimizers.fit_with, strategy, name)
     assert_as_in_one_process(results, optimizers.in_one_process(name), optimizers.tolerance(name))
 
 
-@pytest.mark.parametrize(("strategy", "seed"), by_turns(ENGINES, range(6)))
+@pytest.mark.pairwise("none")  # tests/sharding has the pairs
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("strategy", ENGINES)
 def test_drawn_programs(gpus, strategy, seed):
     assert_as_in_one_process(gpus(2)(drawn.fit_drawn, strategy, seed), drawn.fit_drawn("auto", seed))
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, by_turns
+from tests.support.training import SHARDED
 from tests.support.users import User, assert_as_in_one_process, batches, fit_user
 
 # `DRAWS=100 pytest --all-variants` looks further.
@@ -135,7 +135,8 @@ def fit_drawn(strategy, seed):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize(("strategy", "seed"), by_turns(SHARDED, SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("strategy", SHARDED)
 def test_drawn_programs(ranks, strategy, size, seed):
     seed += 1000 * (2 * SHARDED.index(strategy) + size)
     assert_as_in_one_process(ranks(size)(fit_drawn, strategy, seed), fit_drawn("auto", seed))

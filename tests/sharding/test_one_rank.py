@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 from tests.support.ranks import rank
-from tests.support.training import SHARDED_WEIGHTS, by_turns, make_trainer
+from tests.support.training import SHARDED_WEIGHTS, make_trainer
 from tests.support.users import User
 
 
@@ -95,7 +95,8 @@ def branch(strategy, from_step):
     return trainer.global_step
 
 
-@pytest.mark.parametrize(("strategy", "from_step"), by_turns(SHARDED_WEIGHTS, [5, 0]))
+@pytest.mark.parametrize("from_step", [5, 0])
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_ranks_that_train_different_units_stop_before_the_update(ranks, strategy, from_step):
     group = ranks(2)
     if from_step == 0:

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.support.oracle import FP32, HALF
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, assert_identical, by_turns, make_trainer
+from tests.support.training import SHARDED, assert_identical, make_trainer
 from tests.support.users import PROBE, User, assert_as_in_one_process, batches, fit_user
 
 
@@ -149,7 +149,8 @@ def fit_and_save(strategy, name, folder):
     return fit_with(strategy, name, callbacks=[saves], enable_checkpointing=True)
 
 
-@pytest.mark.parametrize(("strategy", "name"), by_turns(SHARDED, OPTIMIZERS))
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("strategy", SHARDED)
 def test_it_trains_as_in_one_process_and_resumes_anywhere(run, strategy, name, tmp_path):
     reference, path = in_one_process(name), tmp_path / "epoch=0.ckpt"
     assert_as_in_one_process(run(fit_and_save, strategy, name, tmp_path), reference, tolerance(name))

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.sharding import ledger
 from tests.support.ranks import rank
-from tests.support.training import SHARDED, SHARDED_WEIGHTS, by_turns, make_trainer
+from tests.support.training import SHARDED, SHARDED_WEIGHTS, make_trainer
 from tests.support.users import PROBE, Small, User, assert_as_in_one_process, batches, fit_user
 
 USERS = []
@@ -568,7 +568,8 @@ def in_one_process(kind):
     return fit_user("auto", kind)
 
 
-@pytest.mark.parametrize(("strategy", "kind"), by_turns(SHARDED, USERS, always=["stoke_fsdp"]))
+@pytest.mark.parametrize("kind", USERS)
+@pytest.mark.parametrize("strategy", SHARDED)
 def test_as_in_one_process(run, strategy, kind):
     assert_as_in_one_process(run(fit_user, strategy, kind), in_one_process(kind))
 

@@ -32,7 +32,7 @@ RECIPES = {
 
 # Every pair runs without Adam and clipping, and with both. One precision of each kind runs all recipes.
 CASES = [
-    (strategy, precision, recipe)
+    pytest.param(strategy, precision, recipe, marks=[pytest.mark.always] if recipe == "sgd" else [])
     for strategy, precision in PAIRS
     for recipe in RECIPES
     if recipe in ("sgd", "adamw-clip") or (strategy, precision) in pairs([strategy], ONE_OF_EACH_KIND, ALL_PRECISIONS)
@@ -49,11 +49,13 @@ def check(group, strategy, precision, recipe, **arguments):
     assert_matches(reference_for(recipe, precision, group.size), states, precision)
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(("strategy", "precision", "recipe"), CASES)
 def test_every_pair(ranks, strategy, precision, recipe):
     check(ranks(1 if strategy == "stoke_single" else 2), strategy, precision, RECIPES[recipe])
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize("recipe", ["sgd", "adamw-clip"])
 @pytest.mark.parametrize(
     ("strategy", "precision"),
@@ -82,6 +84,7 @@ def test_adamw_with_its_default_eps(ranks, run, strategy):
     assert_matches(train(recipe, autocast=torch.bfloat16), ranks(1)(fit, strategy, "stoke_bf16", recipe))
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize(("clip_by", "clip"), [("value", 0.02), (1.0, 3.0), (3.0, 0.2), (math.inf, 0.05)])
 @pytest.mark.parametrize("strategy", STRATEGIES)

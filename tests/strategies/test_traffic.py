@@ -72,6 +72,7 @@ def is_small(kind, nbytes):
     return kind in ("send", "allreduce") and nbytes <= AGREEMENT
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(("size", "precision"), [(2, "stoke_apex_o2"), (4, None)])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision):

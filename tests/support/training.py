@@ -1,7 +1,6 @@
 """The oracle's model as an ordinary LightningModule, and Trainers for it."""
 
 import lightning as L
-import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -38,17 +37,6 @@ def pairs(strategies, precisions, also):
     """
     first = ("auto", "ddp", "stoke_single", "stoke_ddp", *OSS)
     return [(s, precision) for s in strategies for precision in (*precisions, *(also if s in first else ()))]
-
-
-def by_turns(strategies, cases, always=()):
-    """Each strategy with each case. Without `--all-variants`, those not in `always` take the cases by turns."""
-    others = [strategy for strategy in strategies if strategy not in always]
-    return [
-        pytest.param(strategy, case, marks=pytest.mark.by_turns if runs else pytest.mark.all_variants_only)
-        for index, case in enumerate(cases)
-        for strategy in strategies
-        for runs in [strategy in always or strategy == others[index % len(others)]]
-    ]
 
 
 def tolerance(precision):
