@@ -8,8 +8,8 @@ from running import print_row
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.strategies.test_oracle import PAIRS, RECIPES, reference_for
 from tests.support.ranks import RankGroup
+from tests.support.runs.matrix import PAIRS, RECIPES, reference_for
 from tests.support.training import fit
 
 PRECISIONS = (

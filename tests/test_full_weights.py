@@ -8,7 +8,7 @@ import torch
 
 from stoke_lightning import full_weights
 from stoke_lightning.callbacks import WeightEMA
-from tests.callbacks.test_weight_ema import averaged
+from tests.support.callbacks.weight_ema import averaged
 from tests.support.oracle import Net, Recipe, global_batches, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, fit, make_trainer

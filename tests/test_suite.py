@@ -1,9 +1,11 @@
 """The suite's own tools: each must be able to fail a test."""
 
+import ast
 from itertools import product
 
 import pytest
 
+from tests.support.scripts import ROOT
 from tests.support.training import STRATEGIES
 from tests.support.variants import FAMILIES, cover
 
@@ -35,3 +37,21 @@ def test_the_choice_does_not_depend_on_where_objects_lie_in_memory(by):
     cases = [object() for _ in range(20)]
     assert choose(cases) == choose(cases[::-1])
     assert {case for _, case in choose(cases)} == set(range(20))
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ("." * node.level + f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_code_is_shared_only_through_tests_support():
+    found = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in (*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py"))
+        for name in imported_by(path)
+        if name.startswith((".", "tests.")) and not name.startswith("tests.support.")
+    ]
+    assert not found

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from stoke_lightning import StokeCheckpointIO, export_safetensors, full_weights
 from stoke_lightning.callbacks import WeightEMA
 from stoke_lightning.modules.staging import is_staged
-from tests.callbacks.test_weight_ema import averaged
+from tests.support.callbacks.weight_ema import averaged
 from tests.support.oracle import Reference, snapshot
 from tests.support.ranks import rank, world_size
 from tests.support.training import SHARDED_WEIGHTS, STRATEGIES, assert_identical, assert_matches, make_trainer

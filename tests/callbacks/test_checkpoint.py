@@ -17,8 +17,8 @@ from stoke_lightning.callbacks import (
     SaveCheckpointState,
     WeightEMA,
 )
-from tests.checkpoint.test_neutral_file import net_state
 from tests.support.oracle import Net, Recipe, snapshot, train
+from tests.support.runs.checkpoints import net_state
 from tests.support.training import Model, assert_identical, assert_matches, make_trainer
 
 RECIPE = Recipe("AdamW")

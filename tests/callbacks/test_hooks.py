@@ -18,8 +18,9 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 
 from stoke_lightning import StokeCheckpointIO, callbacks
 from stoke_lightning.callbacks import StokeCallback, ValidationCallback, WeightEMA, register_global_callback
-from tests.callbacks.test_watching import Gan, Overflows
 from tests.support.logs import logged
+from tests.support.models.two_optimizers import Gan
+from tests.support.models.variations import Overflows
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import SHARDED, Model, assert_matches, fit, make_trainer, whole_snapshot
@@ -255,7 +256,7 @@ def test_every_callback_comes_from_yaml_and_pickles(monkeypatch, tmp_path):
         "CheckpointExtras": {"extras": {"version": 1}},
         "DebugArgsPath": {"debug_args_path": str(tmp_path / "flags.yaml")},
         "Sparsity": {"sparsity": "9e-1", "algorithm": "RigL", "params": ["*.weight"], "update_every": "10"},
-        "SelectiveGrad": {"mask": "tests.callbacks.test_masks.new_rows"},
+        "SelectiveGrad": {"mask": "tests.support.callbacks.masks.new_rows"},
         "ComputeNorm": {"norm_type": "inf", "layers": "*"},
     }
     entries = [

@@ -5,14 +5,12 @@ import pickle
 import sys
 from collections import Counter
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from stoke_lightning.callbacks import Checkpoint
@@ -23,13 +21,12 @@ from stoke_lightning.callbacks.profiling.rate import RateProfiler
 from stoke_lightning.callbacks.reporting.run_folder import ArtifactDirCallback
 from stoke_lightning.callbacks.training.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
 from tests.support.logs import logged, printed
+from tests.support.models.flops import NET_FLOPS, Attends, Layers
 from tests.support.operations import CountsOperations
 from tests.support.oracle import Recipe, global_batches, snapshot
 from tests.support.ranks import rank, world_size
 from tests.support.training import SHARDED, SHARDED_WEIGHTS, Model, assert_identical, make_trainer
 
-# Two FLOPs for each weight of a product: forward, its gradient, and the input's, which the first layer leaves out.
-NET_FLOPS = 2 * (2 * 7 * 13 + 3 * (13 * 17 + 17 * 13 + 13 * 11))
 RECIPE = Recipe(batches=6, accumulate=2)
 
 
@@ -161,47 +158,6 @@ def test_a_fit_that_is_too_short_to_measure_says_so(tmp_path):
     assert "timed nothing" in said and "no trace of steps 3 to 5" in said
 
 
-class Layers(L.LightningModule):
-    """Three products of 8 by 8 for each sample, run in one of several ways."""
-
-    FLOPS = 2 * 64 * (2 + 3 + 3)
-
-    def __init__(self, way):
-        super().__init__()
-        torch.manual_seed(0)
-        self.way, self.automatic_optimization = way, not way.startswith("manual")
-        self.first = nn.Linear(8, 8, bias=False)
-        self.rest = nn.Sequential(nn.Dropout(), nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
-        self.compiled_calls = 0
-        if way == "compiled":
-            self.rest = torch.compile(self.rest, backend=self.backend)
-
-    def backend(self, graph, inputs):
-        def run(*args):
-            self.compiled_calls += 1
-            return graph(*args)
-
-        return run
-
-    def loss(self, batch):
-        hidden = self.first(batch)
-        if self.way in ("reentrant", "recomputed"):
-            return checkpoint(self.rest, hidden, use_reentrant=self.way == "reentrant").square().mean()
-        return self.rest(hidden).square().mean()
-
-    def training_step(self, batch, index):
-        if self.automatic_optimization:
-            return None if self.way == "skips" and index == 0 else self.loss(batch)
-        self.optimizers().zero_grad()
-        self.optimizers().step(closure=lambda: self.manual_backward(self.loss(batch)))
-
-    def train_dataloader(self):
-        return DataLoader(torch.randn(12, 8, generator=torch.Generator().manual_seed(0)), 3)
-
-    def configure_optimizers(self):
-        return (torch.optim.Muon if "Muon" in self.way else torch.optim.SGD)(self.parameters(), lr=0.1)
-
-
 @pytest.mark.parametrize("way", ["Muon", "manual Muon", "reentrant", "recomputed", "compiled", "skips"])
 def test_the_count_is_the_models_alone(way):
     torch.compiler.reset()
@@ -222,15 +178,6 @@ def test_reports_fall_on_the_steps_that_lightning_logs_under_manual_optimization
     fit(StepsOnce("manual"), RateProfiler(warmup_batches=0), logger=CSVLogger(tmp_path, "", 0), log_every_n_steps=2)
     folder = tmp_path / "version_0"
     assert list(logged(folder, "rate/samples_per_sec")) == list(logged(folder, "index")) == [1, 3]
-
-
-class Attends(Layers):
-    # For 4 heads of 5 positions and width 8: two products forward, and five in a backward that stores no scores.
-    FLOPS = 2 * 2 * 64 + 7 * 2 * 4 * 5 * 5 * 8
-
-    def loss(self, batch):
-        query = self.first(batch)[:, None, None].repeat(1, 4, 5, 1)
-        return nn.functional.scaled_dot_product_attention(query, query[:, :2], query[:, 2:], enable_gqa=True).mean()
 
 
 def test_attention_counts_and_the_peak_is_measured_in_the_type_of_the_products():

@@ -2,119 +2,43 @@
 
 import copy
 import math
-from collections import defaultdict
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassRecall
 
-import stoke_lightning as stoke
 from stoke_lightning.callbacks import (
     CheckLoss,
-    Checkpoint,
     ComputeNorm,
     DumpActivations,
     Listener,
-    LogInputSummaries,
     LogOptimizerParamGroup,
     LogSparsity,
     ModelEvalMetrics,
 )
-from tests.core import test_manual_optimization as manual
-from tests.support.logs import logged
+from tests.support.callbacks.watching import (
+    RECIPE,
+    GoesBad,
+    assert_watched,
+    go_bad,
+    norm,
+    plain_values,
+    watch,
+    watchers,
+)
+from tests.support.models import gan as manual
+from tests.support.models.two_optimizers import Gan
 from tests.support.operations import CountsOperations
 from tests.support.oracle import Net, Recipe, global_batches, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import SHARDED, Model, assert_identical, fit, make_trainer
 
 ENGINES = ["auto", "ddp", "stoke_ddp", "stoke_horovod", *SHARDED]
-RECIPE = Recipe(batches=4, epochs=2, accumulate=2, clip=0.1, one_cycle=True)
-ALL = ["mean", "std", "min", "max", "norm", "count"]
-
-
-def summary(name, tensor):
-    x = tensor.detach().double()
-    values = x.mean(), x.std(correction=0), x.min(), x.max(), x.norm(), x.numel()
-    return {f"{name}/{key}": float(value) for key, value in zip(ALL, values, strict=True)}
-
-
-def norm(tensors):
-    return float(torch.cat([tensor.double().flatten() for tensor in tensors]).norm())
-
-
-def plain_values():
-    """By step: what should be logged, and the outputs of `hidden.0` for each batch."""
-    net, outputs = Net(), []
-    net.hidden[0].register_forward_hook(lambda _, __, output: outputs.append(output.detach()))
-    reference = train(RECIPE, net=net)
-    names = [name for name, param in net.named_parameters() if param.requires_grad]
-    steps = {}
-    for step in (1, 3):
-        weights = {name: reference.weights[step - 1][name] for name, _ in net.named_parameters()}
-        grads = dict(zip(names, reference.gradients[step], strict=True))
-        values = {}
-        for kind, tensors in (("weight_norm", weights), ("grad_norm", grads)):
-            layers = defaultdict(list)
-            for name, tensor in tensors.items():
-                layers["net." + name.rpartition(".")[0]].append(tensor)
-            layers["net.head"].append(tensors["embedding.weight"])
-            layers["total"] = tensors.values()
-            values |= {f"{kind}/{layer}": norm(its) for layer, its in layers.items()}
-        for column, parts in enumerate(zip(*global_batches(4)[2:], strict=True)):
-            values |= summary(f"input/{column}", torch.cat(parts))
-        values |= summary("net.hidden.0", torch.cat(outputs[2 * step : 2 * step + 2]))
-        values |= summary("net.head.weight", weights["embedding.weight"])
-        values |= summary("net.features.bias.grad", grads["features.bias"])
-        values |= {f"lr/{group}": rate for group, rate in enumerate(reference.rates[step])}
-        steps[step] = values | {"weight_decay/0": 0.0, "weight_decay/1": 0.05}
-    return steps, outputs, reference
-
-
-def watchers(folder, every_n_steps=None):
-    return [
-        ComputeNorm(every_n_steps),
-        LogInputSummaries(every_n_steps, statistics=ALL),
-        Listener(["*.hidden.0", "*head.weight", "*features.bias.grad"], every_n_steps, statistics=ALL),
-        LogOptimizerParamGroup(["lr", "weight_decay"], every_n_steps),
-        DumpActivations("*.hidden.0", folder, every_n_steps=every_n_steps or 1, buffer_steps=3),
-        CheckLoss(every_n_steps),
-    ]
-
-
-class TakesNorms(Model):
-    def on_train_end(self):
-        self.norms = [float(stoke.weight_norm(self)), float(stoke.weight_norm(self.net.hidden, "inf"))]
-
-
-def watch(strategy, precision, folder, accelerator="cpu"):
-    model, logger = TakesNorms(RECIPE), CSVLogger(folder, "", "")
-    arguments = {"logger": logger, "log_every_n_steps": 2, "callbacks": watchers(folder), "accelerator": accelerator}
-    make_trainer(strategy, precision, RECIPE, **arguments).fit(model)
-    unwatched = fit(strategy, precision, RECIPE, accelerator=accelerator)
-    return snapshot(model.net), unwatched, [*model.norms, float(stoke.weight_norm(model))]
-
-
-def assert_watched(results, folder, precision):
-    steps, outputs, reference = plain_values()
-    close = {"rel": 1e-4, "abs": 1e-6} if precision is None else {"rel": 1e-2, "abs": 2e-3}
-    for key in steps[1]:
-        assert logged(folder, key) == pytest.approx({step: values[key] for step, values in steps.items()}, **close), key
-    total = norm(value for name, value in reference.end.items() if name not in ("shift", "head.weight"))
-    largest = max(float(value.abs().max()) for name, value in reference.end.items() if "hidden" in name)
-    for number, (watched, unwatched, norms) in enumerate(results):
-        assert_identical(watched, unwatched)
-        assert norms == pytest.approx([total, largest, total], **close)
-        first, rest = (np.load(folder / f"rank{number}_steps{span}.npz") for span in ("0-2", "3-3"))
-        dumped = {**first, **rest}
-        assert list(dumped) == [f"step{step}/net.hidden.0{call}" for step in range(4) for call in ("", "#1")]
-        for array, output in zip(dumped.values(), outputs, strict=True):
-            assert array == pytest.approx(output[number :: len(results)].numpy(), abs=5 * close["abs"])
 
 
 @pytest.mark.parametrize(
@@ -163,25 +87,6 @@ def test_norms_are_unscaled_under_lightnings_own_fp16(fused):
     assert norms.values["grad_norm/total"] == pytest.approx(sum(float(grad.abs().sum()) for grad in grads), rel=1e-2)
 
 
-class Gan(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization, self.gan = False, manual.make_gan()
-
-    def training_step(self, batch):
-        for optimizer, loss in zip(self.optimizers(), (manual.generator_loss, manual.critic_loss), strict=True):
-            optimizer.zero_grad()
-            self.manual_backward(loss(self.gan, batch[1]))
-            self.clip_gradients(optimizer, 1e-6, "norm")
-            optimizer.step()
-
-    def configure_optimizers(self):
-        return manual.make_optimizers(self.gan)
-
-    def train_dataloader(self):
-        return Model(Recipe(batches=1)).train_dataloader()
-
-
 def watch_a_gan(strategy):
     callbacks = [ComputeNorm(1, layers=["gan.generator", "gan.critic"]), LogOptimizerParamGroup("momentum", 1)]
     make_trainer(strategy, "stoke_amp", max_epochs=1, callbacks=[*callbacks, CheckLoss()]).fit(Gan())
@@ -197,30 +102,6 @@ def test_several_optimizers_that_clip_by_hand(run, strategy):
         found = [values[f"grad_norm/{name}"] for name in ("gan.generator", "gan.critic", "total")]
         assert found == pytest.approx([generator, critic, math.hypot(generator, critic)], rel=1e-2)
         assert (values["momentum/optimizer0/0"], values["momentum/optimizer1/0"]) == (0.9, 0.5)
-
-
-class StepsTwo(Model):
-    """One backward. With `clips`, both optimizers clip before either steps. With `plain`, the second is unwrapped."""
-
-    def __init__(self, clips, plain):
-        super().__init__(Recipe(batches=3))
-        self.automatic_optimization, self.clips, self.plain = False, clips, plain
-
-    def configure_optimizers(self):
-        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net.features, self.net.hidden)]
-
-    def training_step(self, batch):
-        first, second = self.optimizers()
-        self.zero_grad()
-        self.manual_backward(super().training_step(batch))
-        for optimizer in (first, second) if self.clips else ():
-            self.clip_gradients(optimizer, 1e9, "norm")
-        first.step()
-        (second.optimizer if self.plain else second).step()
-
-
-def step_two(callbacks, clips=False, plain=False):
-    make_trainer("stoke_single", callbacks=callbacks).fit(StepsTwo(clips, plain))
 
 
 class Copies(Model):
@@ -271,37 +152,6 @@ def test_compiled_code_runs_again_once_several_watchers_have_seen_a_batch(tmp_pa
     make_trainer("stoke_single", None, model.recipe, callbacks=callbacks, limit_val_batches=0).fit(model)
     model.net.hidden(torch.ones(2, 13))
     assert ran_compiled == [0, 2, 4]
-
-
-class Overflows(Model):
-    """In its third step, on the last rank."""
-
-    def training_step(self, batch):
-        loss = super().training_step(batch)
-        if self.global_step == 2 and rank() == world_size() - 1:
-            loss.register_hook(lambda grad: grad * math.inf)
-        return loss
-
-
-class GoesBad(Model):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
-    def training_step(self, batch):
-        loss = super().training_step(batch)
-        if self.global_step != 2 or rank() != world_size() - 1:
-            return loss
-        return loss.expand(2) if self.fault == "shape" else loss * self.fault
-
-
-def go_bad(strategy, fault, every_n_steps=None, folder=None, accelerator="cpu"):
-    model, savers = GoesBad(fault), [Checkpoint(folder, every_n_steps=2)] if folder else []
-    arguments = {"enable_checkpointing": bool(folder), "accelerator": accelerator}
-    trainer = make_trainer(strategy, callbacks=[CheckLoss(every_n_steps), *savers], **arguments)
-    with pytest.raises(ValueError, match="The loss is") as error:
-        trainer.fit(model)
-    return str(error.value), trainer.global_step, all(param.isfinite().all() for param in model.parameters())
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stoke_lightning.callbacks import WeightEMA
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
+from tests.support.callbacks.weight_ema import averaged, loss_with, net_state
+from tests.support.oracle import Net, Recipe, snapshot, train
 from tests.support.training import (
     SHARDED,
     STRATEGIES,
@@ -14,24 +15,6 @@ from tests.support.training import (
     pairs,
     tolerance,
 )
-
-
-def averaged(reference, decays):
-    """The reference whose end is the moving average of its last `len(decays)` steps."""
-    average = reference.start
-    for decay, weights in zip(decays, reference.weights[-len(decays) :], strict=True):
-        average = {key: decay * average[key] + (1 - decay) * value for key, value in weights.items()}
-    return Reference(reference.start, average, {}, [], [], [], [])
-
-
-def loss_with(state):
-    net = Net()
-    net.load_state_dict(state)
-    return loss_of(net, global_batches(1)[0]).item()
-
-
-def net_state(state):
-    return {key.removeprefix("net."): value for key, value in state.items()}
 
 
 class Records(Model):

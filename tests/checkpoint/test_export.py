@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from stoke_lightning import export_safetensors, folder_to_file
-from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, net_state
+from tests.support.runs.checkpoints import FIXTURES, RECIPE, net_state
 from tests.support.training import Model, assert_identical
 
 

@@ -3,7 +3,6 @@
 import random
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -14,10 +13,11 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from stoke_lightning import StokeCheckpointIO, folder_to_file
-from stoke_lightning.callbacks import CheckpointExtras, EMALoss, StatusReport, WeightEMA
+from stoke_lightning.callbacks import StatusReport
 from tests.support import scripts
 from tests.support.oracle import Recipe, global_batches, snapshot, train
 from tests.support.ranks import rank
+from tests.support.runs.checkpoints import FIXTURES, RECIPE, all_callbacks, net_state, resume
 from tests.support.training import (
     SHARDED,
     STRATEGIES,
@@ -29,14 +29,6 @@ from tests.support.training import (
     pairs,
     tolerance,
 )
-
-RECIPE = Recipe("AdamW", batches=3, one_cycle=True)
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def all_callbacks():
-    extras = {"run": "a", "sizes": [1, 2.5, None, (True, {3})], "mask": torch.ones(2), "raw": b"\x00\xff"}
-    return [WeightEMA(0.9), EMALoss(ranks=[]), CheckpointExtras(extras), StatusReport(ranks=[])]
 
 
 def save_first_epoch(strategy, precision, folder, model=Model, format="file"):
@@ -50,16 +42,6 @@ def save_first_epoch(strategy, precision, folder, model=Model, format="file"):
     trainer.validate(module, verbose=False)
     trainer.save_checkpoint(folder / "after.ckpt")
     return snapshot(module.net)
-
-
-def resume(strategy, precision, path, model=Model):
-    module = model(RECIPE, seed=5)
-    make_trainer(strategy, precision, RECIPE, callbacks=all_callbacks()).fit(module, ckpt_path=path)
-    return snapshot(module.net)
-
-
-def net_state(checkpoint):
-    return {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items()}
 
 
 @pytest.mark.parametrize(

@@ -21,16 +21,11 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from stoke_lightning import StokeCheckpointIO, folder_to_file
 from stoke_lightning.callbacks import Checkpoint, KeepNCheckpoints
 from stoke_lightning.checkpoint.storage import atomic
-from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, net_state, resume
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, rank
+from tests.support.runs.checkpoints import FIXTURES, PLUGINS, RECIPE, net_state, resume
 from tests.support.training import Model, assert_identical, assert_matches, make_trainer
 
-PLUGINS = {
-    "file": StokeCheckpointIO,
-    "folder": lambda: StokeCheckpointIO("folder"),
-    "asynchronous": lambda: StokeCheckpointIO("folder", asynchronous=True),
-}
 LONG = Recipe("AdamW", batches=50, epochs=1)
 KILLS = 20
 

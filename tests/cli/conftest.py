@@ -1,6 +1,5 @@
 import shutil
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +14,7 @@ def project(tmp_path, monkeypatch):
     """The working directory, with the config of docs/command.md and its model."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    shutil.copy(Path(__file__).with_name("models.py"), tmp_path)
+    shutil.copy(scripts.ROOT / "tests/support/jobs/models.py", tmp_path)
     (tmp_path / "run.yaml").write_text(snippets("docs/command.md", "yaml")[0])
     yield tmp_path
     sys.modules.pop("models", None)

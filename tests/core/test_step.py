@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import StatusReport, WeightEMA
+from tests.support.models.variations import Unfreezes, unfreeze
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
@@ -195,19 +196,6 @@ def test_edits_of_gradients_and_weights_reach_the_masters(run, strategy, precisi
     net.head.bias.register_hook(lambda grad: grad * 0.5)
     reference = train(Recipe(), net=net, before_batch=edit_weights)
     assert_matches(reference, run(fit, strategy, precision, model=EditsInPlace), precision)
-
-
-def unfreeze(net, optimizer, batch):
-    if batch == 4:
-        net.hidden[0].bias.requires_grad_(True)
-        optimizer.add_param_group({"params": [net.hidden[0].bias], "lr": 0.3})
-    if batch == 8:
-        net.features.weight.requires_grad_(False)
-
-
-class Unfreezes(Model):
-    def on_train_batch_start(self, batch, batch_idx):
-        unfreeze(self.net, self.trainer.optimizers[0], self.current_epoch * self.recipe.batches + batch_idx)
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])

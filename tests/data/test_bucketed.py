@@ -14,8 +14,8 @@ from torch.utils.data import ChainDataset, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stoke_lightning.data import BucketedDistributedSampler, bucketed_batch
-from tests.data.support import Notes, fit, flat, global_batches, joined
 from tests.support.ranks import world_size
+from tests.support.runs.data import Notes, fit, flat, global_batches, joined
 from tests.support.training import make_trainer
 
 LENGTHS = random.Random(0).sample(range(100), 41)

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stoke_lightning.data import BufferedShuffleDataset, SampleGenerator, bucketed_batch
-from tests.data.support import Notes, fit, flat, global_batches
 from tests.support.ranks import rank, world_size
+from tests.support.runs.data import Notes, fit, flat, global_batches
 from tests.support.training import make_trainer
 
 ALL = list(range(26))

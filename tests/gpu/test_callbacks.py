@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from stoke_lightning.callbacks import LogSparsity, SelectiveGrad, Sparsity, WeightCompression
-from tests.callbacks import test_compression as compression
-from tests.callbacks import test_masks as masks
-from tests.callbacks import test_watching as watching
-from tests.gpu.test_training import fit_on_gpu
+from tests.support.callbacks import compression, masks, watching
 from tests.support.gpu import ForbidsWaits, GPUs
 from tests.support.oracle import Recipe
+from tests.support.runs.gpu import fit_on_gpu
 from tests.support.training import SHARDED
 
 pytestmark = pytest.mark.gpu

@@ -13,7 +13,7 @@ STRATEGIES = ["stoke_ddp", "stoke_fsdp"]
 
 
 def test_the_survivor_ends_with_the_cause(tmp_path):
-    command = sys.executable, scripts.ROOT / "tests/support/faults.py", tmp_path, "SIGKILL", "apart", *STRATEGIES
+    command = sys.executable, scripts.ROOT / "tests/support/jobs/faults.py", tmp_path, "SIGKILL", "apart", *STRATEGIES
     scripts.run(*command, env={"TEST_ACCELERATOR": gpu.TYPE}, timeout=60, leaves_none=30)
     results = json.loads((tmp_path / "results.json").read_text())
     for code, seconds, stderr in (results[strategy]["0"] for strategy in STRATEGIES):

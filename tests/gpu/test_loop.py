@@ -3,10 +3,10 @@
 import pytest
 
 import stoke_lightning as stoke
-from tests.loop.support import ADAM, BACKENDS, loop, make, my_rows, train_on
 from tests.support.gpu import COUNT, forbid_waits
 from tests.support.oracle import snapshot, train
 from tests.support.ranks import rank
+from tests.support.runs.own_loop import ADAM, BACKENDS, loop, make, my_rows, train_on
 from tests.support.training import assert_matches
 
 pytestmark = pytest.mark.gpu

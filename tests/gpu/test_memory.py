@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from stoke_lightning.callbacks import WeightEMA
-from tests.support.blocks import Block, Blocks, BlocksModel, rows_of
 from tests.support.gpu import GPUs
+from tests.support.models.blocks import Block, Blocks, BlocksModel, rows_of
 from tests.support.training import SHARDED_WEIGHTS, make_trainer
 
 pytestmark = pytest.mark.gpu

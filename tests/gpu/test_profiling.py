@@ -12,8 +12,8 @@ from stoke_lightning.callbacks.profiling.flops import FlopUtilization
 from stoke_lightning.callbacks.profiling.op_profiler import OpProfiler
 from stoke_lightning.callbacks.profiling.rate import RateProfiler
 from stoke_lightning.callbacks.training.flags import ScopedTrainFlags
-from tests.callbacks.test_profilers import NET_FLOPS, Attends, Layers
 from tests.support.gpu import ForbidsWaits, GPUs
+from tests.support.models.flops import NET_FLOPS, Attends, Layers
 from tests.support.oracle import GLOBAL_BATCH, Recipe, snapshot, train
 from tests.support.training import SHARDED, SHARDED_WEIGHTS, Model, assert_matches, make_trainer
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from tests.sharding import test_drawn_programs as drawn
-from tests.sharding import test_optimizers as optimizers
-from tests.sharding import test_users_code as users
 from tests.support.gpu import COUNT, ForbidsWaits
 from tests.support.training import SHARDED
-from tests.support.users import User, assert_as_in_one_process, batches, fit_user
+from tests.support.users import code as users
+from tests.support.users import drawn_programs as drawn
+from tests.support.users import optimizers
+from tests.support.users.modules import User, assert_as_in_one_process, batches, fit_user
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a device for each rank")]
 

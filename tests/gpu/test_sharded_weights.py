@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.strategies import test_autocast_weights as autocast
-from tests.strategies import test_evaluation_weights as evaluation
-from tests.strategies import test_units as units
-from tests.support.blocks import Blocks, train_plainly
 from tests.support.gpu import COUNT, TYPE
+from tests.support.models import autocast_habits as autocast
+from tests.support.models import generation as evaluation
+from tests.support.models import stack as units
+from tests.support.models.blocks import Blocks, train_plainly
 from tests.support.training import SHARDED_WEIGHTS, assert_matches
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a device for each rank")]

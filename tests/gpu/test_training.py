@@ -6,17 +6,14 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from stoke_lightning.callbacks import Checkpoint, EMALoss, SyncedLoss, WeightEMA
 from stoke_lightning.registry import PRECISIONS
-from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE, all_callbacks, net_state
-from tests.checkpoint.test_safe_saves import PLUGINS
-from tests.core import test_loss_weight as weights
-from tests.core.test_step import Unfreezes, unfreeze
-from tests.data.test_evaluation import Counts
-from tests.strategies.test_lifecycle import Sparse, plain_sparse_loop
 from tests.support.gpu import COUNT, SIMULATED, ForbidsWaits, GPUs
+from tests.support.models import tokens as weights
+from tests.support.models.counts import Counts
+from tests.support.models.variations import Sparse, Unfreezes, plain_sparse_loop, unfreeze
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
-from tests.support.ranks import world_size
+from tests.support.runs.checkpoints import FIXTURES, PLUGINS, RECIPE, all_callbacks, net_state
+from tests.support.runs.gpu import fit_on_gpu
 from tests.support.training import (
-    CLASSES,
     DISTRIBUTED,
     FSDP,
     STRATEGIES,
@@ -34,14 +31,6 @@ SHARE_A_CARD = [strategy for strategy in DISTRIBUTED if strategy != "stoke_horov
 WHOLE_RUN = Recipe("AdamW", clip=0.5)
 # gloo, which ranks that share a card talk through, waits for the device.
 WITHOUT_GLOO = [*((1, s) for s in STRATEGIES), *((2, s) for s in SHARE_A_CARD if COUNT > 1)]
-
-
-def fit_on_gpu(strategy, precision, recipe, callbacks=(), path=None, settings=None, model=Model):
-    model = model(recipe)
-    trainer = make_trainer(strategy, precision, recipe, settings, accelerator=GPUs(), callbacks=list(callbacks))
-    assert isinstance(trainer.strategy, CLASSES[strategy]) and trainer.world_size == world_size()
-    trainer.fit(model, ckpt_path=path)
-    return snapshot(model.net)
 
 
 def extra(*values, unless=False):

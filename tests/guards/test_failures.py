@@ -12,7 +12,7 @@ from stoke_lightning.distributed.watch import Watch
 from tests.support import scripts
 from tests.support.training import DISTRIBUTED, SHARDED_WEIGHTS
 
-SCRIPT = scripts.ROOT / "tests/support/faults.py"
+SCRIPT = scripts.ROOT / "tests/support/jobs/faults.py"
 LIMIT = 30
 SETTING = "allow_skipped_batches=True"
 

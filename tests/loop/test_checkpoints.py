@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from stoke_lightning.callbacks import CheckpointExtras
-from tests.loop.support import ADAM, BACKENDS, SGD, make, my_rows, train_on
 from tests.support.oracle import Net, loss_of, snapshot, train
 from tests.support.ranks import rank
+from tests.support.runs.own_loop import ADAM, BACKENDS, SGD, make, my_rows, train_on
 from tests.support.training import assert_identical, assert_matches, make_trainer, my_batches
 
 FIXTURES, ORIGINAL = Path(__file__).with_name("fixtures"), "stoke-original-backward-step-4.pt"

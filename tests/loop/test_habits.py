@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import stoke_lightning as stoke
-from tests.loop.support import OPTIONS, SGD, Plan, evaluate, make, my_rows, train_on
 from tests.support.oracle import Net, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
+from tests.support.runs.own_loop import OPTIONS, SGD, Plan, evaluate, make, my_rows, train_on
 from tests.support.training import assert_matches
 
 

@@ -9,9 +9,9 @@ import torch
 import stoke_lightning as stoke
 from stoke_lightning.own_loop import backends
 from stoke_lightning.own_loop.status import StokeStatus
-from tests.loop.support import ADAM, BACKENDS, make, my_rows, train_on
 from tests.support.logs import printed
 from tests.support.oracle import Net
+from tests.support.runs.own_loop import ADAM, BACKENDS, make, my_rows, train_on
 
 Zero = stoke.DeepspeedZeROConfig
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import stoke_lightning as stoke
-from tests.loop.support import ADAM, BACKENDS, SGD, cross_entropy, evaluate, loop, make, my_rows, train_on
 from tests.support import scripts
 from tests.support.examples import EXAMPLES, as_a_clone, commands, execute
 from tests.support.logs import printed
 from tests.support.oracle import FP32, Net, distance, global_batches, loss_of, snapshot, train
 from tests.support.ranks import free_port, rank
+from tests.support.runs.own_loop import ADAM, BACKENDS, SGD, cross_entropy, evaluate, loop, make, my_rows, train_on
 from tests.support.snippets import run_page
 from tests.support.training import assert_matches
 

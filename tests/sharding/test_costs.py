@@ -12,7 +12,7 @@ from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.turns import Turns, collectives_so_far
 from stoke_lightning.sharding.ledger import Ledger
 from tests.support.training import SHARDED, make_trainer
-from tests.support.users import User
+from tests.support.users.modules import User
 
 
 class Averages(User):

@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 
 from tests.support.ranks import rank
 from tests.support.training import SHARDED_WEIGHTS, make_trainer
-from tests.support.users import User
+from tests.support.users.modules import User
 
 
 def clamps(module):

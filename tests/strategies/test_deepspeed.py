@@ -10,10 +10,10 @@ import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
 from stoke_lightning import StokeDeepSpeedPrecision, StokeDeepSpeedStrategy
-from tests.checkpoint.test_neutral_file import FIXTURES, RECIPE
-from tests.core.test_manual_optimization import ROUTINES, PlainLoop, fit_manually, keeps_gradients
-from tests.strategies.test_settings import WINDOWS, compare
+from tests.support.models.gan import ROUTINES, PlainLoop, fit_manually, keeps_gradients
 from tests.support.oracle import Recipe, global_batches, snapshot, train
+from tests.support.runs.checkpoints import FIXTURES, RECIPE
+from tests.support.runs.settings import WINDOWS, compare
 from tests.support.training import ZERO, Model, assert_matches, fit, make_trainer
 
 # As the Hugging Face docs have people write it.

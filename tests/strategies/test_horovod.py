@@ -11,12 +11,12 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeHorovodStrategy
-from tests.strategies.test_lifecycle import ChannelsLast
-from tests.strategies.test_settings import WINDOWS, rounding
 from tests.support import scripts
+from tests.support.models.variations import ChannelsLast
 from tests.support.operations import collectives_so_far
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, rank
+from tests.support.runs.settings import WINDOWS, rounding
 from tests.support.training import DISTRIBUTED, Model, assert_matches, fit, make_trainer
 
 NAME = "stoke_horovod"

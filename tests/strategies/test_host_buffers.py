@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoke_lightning.engines.fsdp.on_cpu import Buffers
-from tests.strategies.test_traffic import WIDTH, Blocks
+from tests.support.models.wide_blocks import WIDTH, Blocks
 from tests.support.training import make_trainer
 
 

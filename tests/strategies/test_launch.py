@@ -1,23 +1,18 @@
 """Starting the ranks, from fresh processes."""
 
 import json
-import os
 import socket
 import sys
 
 import pytest
 import torch
 
-from tests.callbacks.test_weight_ema import averaged, loss_with, net_state
 from tests.support import scripts
+from tests.support.callbacks.weight_ema import averaged, loss_with, net_state
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import free_port
+from tests.support.runs.launch import LAUNCHERS, ON_PATH, SCRIPT
 from tests.support.training import OSS, assert_matches, fit
-
-SCRIPT = scripts.ROOT / "tests/support/train_script.py"
-LAUNCHERS = scripts.ROOT / "examples/two_nodes"
-# As in an activated environment.
-ON_PATH = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
 
 MULTIPROCESSING = [
     *(("fork", name) for name in ("stoke_ddp", *OSS, "stoke_fairscale_fsdp")),

@@ -1,17 +1,15 @@
 """Between calls the module is plain: whole, fp32, and free of the engine."""
 
-import copy
 import gc
-import pickle
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from stoke_lightning.distributed.ranks import TorchRanks
+from tests.support.models.variations import ChannelsLast, Sparse, differs_by_rank, plain_sparse_loop
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
-from tests.support.ranks import rank, world_size
+from tests.support.ranks import rank
 from tests.support.training import (
     DISTRIBUTED,
     SHARDED_WEIGHTS,
@@ -19,31 +17,12 @@ from tests.support.training import (
     Model,
     assert_identical,
     assert_matches,
+    assert_plain,
     fit,
     make_trainer,
     pairs,
     tolerance,
 )
-
-
-def assert_plain(model):
-    assert model.dtype == torch.float32
-    assert model.net.head.weight is model.net.embedding.weight
-    for tensor in (*model.parameters(), *model.buffers()):
-        assert tensor.dtype == torch.float32
-        assert tensor.untyped_storage().nbytes() == tensor.nbytes
-    for module, fresh in zip(model.net.modules(), Net().modules(), strict=True):
-        assert (type(module), vars(module).keys()) == (type(fresh), vars(fresh).keys())
-        assert not (module._forward_hooks or module._forward_pre_hooks or module._state_dict_pre_hooks)
-    assert not any(vars(param) for param in model.parameters())
-    assert "forward" not in vars(model)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert_identical(snapshot(model), snapshot(twin))
-    # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.
-    if rank() == 0:
-        loss_of(model.net, global_batches(1)[0]).backward()
-        assert all(param.grad is not None for param in model.parameters() if param.requires_grad)
-        model.zero_grad()
 
 
 def every_call(strategy, precision):
@@ -138,10 +117,6 @@ def test_a_model_that_arrives_in_bf16_gets_fp32_masters(run, strategy, precision
         assert key in ("hidden.0.bias", "shift") or (value != reference.start[key]).all()
 
 
-def differs_by_rank(recipe):
-    return Model(recipe, seed=rank())
-
-
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", ["ddp", *DISTRIBUTED])
 def test_all_ranks_start_from_rank_zeros_weights(run, strategy, precision):
@@ -176,25 +151,6 @@ def test_after_an_exception_the_module_is_plain_and_keeps_its_progress(run, stra
         assert train(Recipe(batches=6, epochs=1), skip={3, 4, 5}).error(state) < tolerance("stoke_apex_o2")
 
 
-class ChannelsLast(Model):
-    def __init__(self, recipe=None):
-        super().__init__()
-        self.net = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Conv2d(5, 2, 3)).to(
-            memory_format=torch.channels_last
-        )
-
-    def training_step(self, images):
-        assert self.net[0].weight.is_contiguous(memory_format=torch.channels_last)
-        return self.net(images).square().mean()
-
-    def train_dataloader(self):
-        images = torch.randn(4, 6, 3, 7, 7, generator=torch.Generator().manual_seed(0))
-        return DataLoader(images[:, rank() :: world_size()], batch_size=None)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3, fused=True)
-
-
 @pytest.mark.parametrize("settings", [{}, {"reduce_buffer_size": 1000}, None])
 def test_sharding_keeps_a_channels_last_layout(run, settings):
     model = ChannelsLast()
@@ -206,31 +162,6 @@ def test_sharding_keeps_a_channels_last_layout(run, settings):
     strategy = "stoke_oss" if settings is None else "stoke_oss_sddp"
     for state in run(fit, strategy, model=ChannelsLast, settings=settings, limit_val_batches=0):
         torch.testing.assert_close(state, snapshot(model.net))
-
-
-class Sparse(Model):
-    def __init__(self, recipe):
-        super().__init__(recipe)
-        untie_and_make_sparse(self.net)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
-
-
-def untie_and_make_sparse(net):
-    net.head.weight = nn.Parameter(net.head.weight.detach().clone())
-    net.embedding.sparse = True
-
-
-def plain_sparse_loop():
-    model = Sparse(Recipe())
-    reference, optimizer = train(Recipe(epochs=0)), model.configure_optimizers()
-    for batch in global_batches(6) * 2:
-        optimizer.zero_grad()
-        loss_of(model.net, batch).backward()
-        optimizer.step()
-    reference.end = snapshot(model.net)
-    return reference
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_amp", "stoke_apex_o2"])

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.strategies.test_launch import LAUNCHERS, ON_PATH, SCRIPT
 from tests.support import scripts
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import free_port
+from tests.support.runs.launch import LAUNCHERS, ON_PATH, SCRIPT
 from tests.support.training import assert_matches
 
 

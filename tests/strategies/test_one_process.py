@@ -16,16 +16,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import stoke_lightning as stoke
 from stoke_lightning import callbacks
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS
-from tests.checkpoint.test_neutral_file import RECIPE, all_callbacks
-from tests.strategies.test_lifecycle import assert_plain
-from tests.strategies.test_oracle import WEIGHT_TYPES
 from tests.support.logs import printed
 from tests.support.oracle import GLOBAL_BATCH, Net, Recipe, distance, global_batches, loss_of, snapshot, train
+from tests.support.runs.checkpoints import RECIPE, all_callbacks
+from tests.support.runs.matrix import WEIGHT_TYPES
+from tests.support.runs.one_process import BOTH, SHORT, on_two
 from tests.support.snippets import run_page
-from tests.support.training import Model, assert_identical, assert_matches, make_trainer, tolerance
+from tests.support.training import Model, assert_identical, assert_matches, assert_plain, make_trainer, tolerance
 
-BOTH = ["stoke_dp", "stoke_pipe"]
-SHORT = Recipe(batches=3, epochs=1)
 RECIPES = {
     "sgd": SHORT,
     "adamw-clip": Recipe("AdamW", epochs=1, clip=0.5),
@@ -33,13 +31,6 @@ RECIPES = {
 }
 # One of each pair of names for the same thing is enough.
 ALL_PRECISIONS = [name for name in (*LIGHTNING_PRECISIONS, *PRECISIONS) if "mixed" not in name and name != "stoke_apex"]
-
-
-def on_two(strategy, precision=None, recipe=SHORT, settings=None, **arguments):
-    """The pipeline takes two chunks, of which it runs one again."""
-    cls, defaults = (stoke.StokeDPStrategy, {}) if strategy == "stoke_dp" else (stoke.StokePipeStrategy, {"chunks": 2})
-    arguments = {"devices": 2, "num_sanity_val_steps": 0, **arguments}
-    return make_trainer(cls(**defaults | (settings or {})), precision, recipe, **arguments)
 
 
 class EvenRowsFirst(Model):

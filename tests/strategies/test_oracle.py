@@ -7,27 +7,12 @@ from itertools import product
 import pytest
 import torch
 
-from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS
+from stoke_lightning.registry import PRECISIONS
 from tests.support.oracle import Recipe, train
+from tests.support.runs.matrix import ALL_PRECISIONS, PAIRS, RECIPES, reference_for
 from tests.support.training import DISTRIBUTED, OSS, SHARDED_TENSORS, STRATEGIES, assert_matches, fit, pairs
 
-ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
-PAIRS = [pair for pair in product(STRATEGIES, ALL_PRECISIONS) if pair not in REFUSED_PAIRS]
 ONE_OF_EACH_KIND = [None, "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16"]
-# With no masters, the reference is a plain loop in that type.
-WEIGHT_TYPES = {
-    "stoke_apex_o3": torch.float16,
-    "16-true": torch.float16,
-    "bf16-true": torch.bfloat16,
-    "64-true": torch.float64,
-}
-# Adam and an active clip both hide a wrong gradient scale, so one recipe has neither. 7 batches leave a short window.
-RECIPES = {
-    "sgd": Recipe(),
-    "sgd-accumulate-clip": Recipe(batches=7, accumulate=2, clip=0.5),
-    "adamw-one-cycle": Recipe("AdamW", batches=8, accumulate=2, one_cycle=True),
-    "adamw-clip": Recipe("AdamW", clip=0.5),
-}
 
 
 # Every pair runs without Adam and clipping, and with both. One precision of each kind runs all recipes.
@@ -37,11 +22,6 @@ CASES = [
     for recipe in RECIPES
     if recipe in ("sgd", "adamw-clip") or (strategy, precision) in pairs([strategy], ONE_OF_EACH_KIND, ALL_PRECISIONS)
 ]
-
-
-def reference_for(recipe, precision, size):
-    dtype = WEIGHT_TYPES.get(precision, torch.float32)
-    return train(recipe, dtype, parts=size if dtype.itemsize == 2 else 1)
 
 
 def check(group, strategy, precision, recipe, **arguments):

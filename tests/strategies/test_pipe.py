@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 from stoke_lightning import StokePipeStrategy
 from stoke_lightning.engines.pipe.layout import even_balance
-from tests.strategies.test_one_process import SHORT, on_two
 from tests.support.oracle import FP32, distance, snapshot, train
+from tests.support.runs.one_process import SHORT, on_two
 from tests.support.training import Model, assert_matches
 
 BATCHES = [torch.randn(rows, 5, generator=torch.Generator().manual_seed(rows)) for rows in (7, 1, 6)]

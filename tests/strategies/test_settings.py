@@ -9,11 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import StokeOSSSDDPStrategy
-from tests.core.test_step import Unfreezes, unfreeze
-from tests.strategies.test_lifecycle import differs_by_rank
-from tests.support.operations import CountsOperations
+from tests.support.models.variations import Unfreezes, differs_by_rank, unfreeze
 from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
+from tests.support.runs.settings import WINDOWS, compare, rounding
 from tests.support.training import (
     DISTRIBUTED,
     OSS,
@@ -24,22 +23,6 @@ from tests.support.training import (
     fit,
     make_trainer,
 )
-
-WINDOWS = Recipe(batches=7, accumulate=3)
-
-
-def collectives(strategy, settings, precision=None):
-    """The weights, and the collectives of each batch in the second window."""
-    counter = CountsOperations()
-    state = fit(strategy, precision, WINDOWS, settings=settings, callbacks=[counter])
-    return state, counter.per_batch[3:6, 0].tolist()
-
-
-def compare(run, strategy, settings, precision=None):
-    """Checks the weights with these settings, and returns the collectives without and with them."""
-    states, counts = zip(*run(collectives, strategy, settings, precision), strict=True)
-    assert_matches(train(WINDOWS), states, precision)
-    return run(collectives, strategy, {}, precision)[0][1], counts[0]
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
@@ -216,21 +199,6 @@ def test_two_gradients_for_a_weight_in_one_backward(run, strategy):
     assert_matches(train(Recipe()), run(fit, strategy, model=TwoGradients))
     states = run(fit, strategy, model=TwoGradients, settings={"find_unused_parameters": True})
     assert_matches(train(Recipe()), states)
-
-
-class SeesRounding(Model):
-    def on_before_optimizer_step(self, optimizer):
-        def rounded(tensors):
-            return all(torch.equal(tensor, tensor.half().float()) for tensor in tensors)
-
-        trained = [p for p in self.parameters() if p.requires_grad]
-        self.rounded = {"weights": rounded(trained), "grads": rounded(p.grad for p in trained if p.grad is not None)}
-
-
-def rounding(strategy, settings):
-    model = SeesRounding()
-    make_trainer(strategy, settings=settings).fit(model)
-    return snapshot(model.net), model.rounded
 
 
 @pytest.mark.parametrize(

@@ -2,32 +2,16 @@
 
 import math
 
-import lightning as L
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.support.models.wide_blocks import BLOCKS, WIDTH, Blocks
 from tests.support.traffic import RecordsTraffic
 from tests.support.training import DISTRIBUTED, SHARDED, SHARDED_WEIGHTS, make_trainer
 
-WIDTH, BLOCKS = 48, 3
 TENSORS, NUMEL = 2 * BLOCKS, BLOCKS * WIDTH * (WIDTH + 1)
 AGREEMENT = 136  # bytes
-
-
-class Blocks(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(BLOCKS))
-
-    def training_step(self, rows):
-        for block in self.blocks:
-            rows = block(rows)
-        return rows.float().square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
 
 
 def record(strategy, precision, accumulate, settings=None):

@@ -1,5 +1,8 @@
 """The oracle's model as an ordinary LightningModule, and Trainers for it."""
 
+import copy
+import pickle
+
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
@@ -142,3 +145,23 @@ def assert_matches(reference, states, precision=None):
 def held_of(tensor):
     """The memory that this rank has of a parameter, a gradient or an entry of an optimizer's state."""
     return tensor.value.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def assert_plain(model):
+    assert model.dtype == torch.float32
+    assert model.net.head.weight is model.net.embedding.weight
+    for tensor in (*model.parameters(), *model.buffers()):
+        assert tensor.dtype == torch.float32
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    for module, fresh in zip(model.net.modules(), Net().modules(), strict=True):
+        assert (type(module), vars(module).keys()) == (type(fresh), vars(fresh).keys())
+        assert not (module._forward_hooks or module._forward_pre_hooks or module._state_dict_pre_hooks)
+    assert not any(vars(param) for param in model.parameters())
+    assert "forward" not in vars(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_identical(snapshot(model), snapshot(twin))
+    # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.
+    if rank() == 0:
+        loss_of(model.net, global_batches(1)[0]).backward()
+        assert all(param.grad is not None for param in model.parameters() if param.requires_grad)
+        model.zero_grad()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.ranks import RankGroup
-from tests.xla.support import without_a_process_group
+from tests.support.runs.xla import without_a_process_group
 
 
 @pytest.fixture(scope="session")

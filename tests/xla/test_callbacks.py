@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import CSVLogger
 from stoke_lightning import callbacks as c
 from tests.support.logs import logged, printed
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
+from tests.support.runs.xla import xla_trainer
 from tests.support.training import Model, assert_matches, make_trainer
-from tests.xla.support import xla_trainer
 
 RECIPE = Recipe(batches=3)
 

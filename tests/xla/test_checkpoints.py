@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import stoke_lightning as stoke
 from tests.support.oracle import Recipe, loss_of, snapshot, train
+from tests.support.runs.xla import Hooks, fit, xla_trainer
 from tests.support.training import Model, assert_identical, assert_matches, make_trainer
-from tests.xla.support import Hooks, fit, xla_trainer
 
 RECIPE = Recipe("AdamW", batches=8, accumulate=2, clip=0.5, one_cycle=True)
 

@@ -9,8 +9,8 @@ from lightning.fabric.accelerators import XLAAccelerator
 
 import stoke_lightning as stoke
 from stoke_lightning import registry
+from tests.support.runs.xla import fit, xla_trainer
 from tests.support.training import Model
-from tests.xla.support import fit, xla_trainer
 
 LOADED_BY_IMPORTS = "torch_xla" in sys.modules  # at collection, before any Trainer exists
 

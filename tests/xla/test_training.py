@@ -15,8 +15,8 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import stoke_lightning as stoke
 from tests.support.oracle import FP32, Net, Recipe, distance, global_batches, loss_of, snapshot, train
+from tests.support.runs.xla import Hooks, fit, xla_trainer
 from tests.support.training import Model, assert_identical, assert_matches
-from tests.xla.support import Hooks, fit, xla_trainer
 
 CLIPPED_ADAMW = Recipe("AdamW", batches=8, accumulate=2, clip=0.5, one_cycle=True)
 

@@ -1,0 +1,1 @@
+"""Runs with our callbacks, and what plain PyTorch gives for them."""

@@ -1,0 +1,1 @@
+"""Files that tests run or import in processes of their own."""

@@ -1,0 +1,1 @@
+"""Models that several test modules train, with their plain loops."""

@@ -1,0 +1,1 @@
+"""Trainers, fits and settings that several test modules use."""
