@@ -47,7 +47,7 @@ ON_OLDEST_TORCH := \
 	$(foreach name,oss_sddp fsdp,$(foreach format,file folder, \
 		"tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read[stoke_$(name)-$(format)]")) \
 	"tests/strategies/test_oracle.py::test_on_other_world_sizes[1-stoke_fsdp-None-sgd]" \
-	"tests/loop/test_habits.py::test_a_loss_that_leads_through_another_objects_model[fsdp]" \
+	"tests/own_loop/test_habits.py::test_a_loss_that_leads_through_another_objects_model[fsdp]" \
 	tests/strategies/test_host_buffers.py
 
 # The variables keep torch-xla from asking a cloud's metadata server. It links to libpython, which it does not find alone.
@@ -64,7 +64,7 @@ test-device: $(READY)
 
 # `make test-torch TORCH=2.11` runs the core tests and those of `test-device` on that torch, in an environment of its own.
 TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
-CORE := tests/sharding tests/core/test_step.py tests/loop/test_habits.py \
+CORE := tests/sharding tests/optim/test_step.py tests/own_loop/test_habits.py \
 	tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read \
 	$(addprefix tests/strategies/test_,oracle.py::test_every_pair units.py autocast_weights.py evaluation_weights.py host_buffers.py)
 

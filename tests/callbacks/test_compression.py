@@ -92,14 +92,14 @@ def test_a_step_past_lightning_would_update_the_rounded_weights_and_is_refused()
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8_e4m3", "fp8_e5m2"])
-def test_pieces_round_as_the_whole_does(format):
+def test_shards_round_as_the_whole_does(format):
     whole = torch.randn(5, 7, generator=torch.Generator().manual_seed(0))
     whole[2] = 0
     for size in (None, 1, 4, 100):
         quantiser, expected = Quantiser(format, size), low(whole, format, size or 7).nan_to_num()
-        pieces = {0: whole.flatten()[:9], 9: whole.flatten()[9:10], 10: whole.flatten()[10:], 35: whole.new_empty(0)}
-        peaks = torch.stack([quantiser.peaks(piece, whole.shape, at) for at, piece in pieces.items()]).amax(0)
-        rounded = torch.cat([quantiser.rounded(piece, peaks, whole.shape, at) for at, piece in pieces.items()])
+        shards = {0: whole.flatten()[:9], 9: whole.flatten()[9:10], 10: whole.flatten()[10:], 35: whole.new_empty(0)}
+        peaks = torch.stack([quantiser.peaks(shard, whole.shape, at) for at, shard in shards.items()]).amax(0)
+        rounded = torch.cat([quantiser.rounded(shard, peaks, whole.shape, at) for at, shard in shards.items()])
         assert torch.equal(rounded.view(5, 7), expected)
 
 

@@ -298,7 +298,7 @@ def test_counts_go_on_from_a_stock_checkpoint(tmp_path):
         assert (status.status["backward_steps"], status.status["optimizer_steps"]) == (12, 6)
 
 
-def test_the_loss_scale_travels_to_and_from_lightnings_own_scaler(tmp_path):
+def test_the_loss_scale_is_carried_to_and_from_lightnings_own_scaler(tmp_path):
     def stock():
         scaler = torch.amp.GradScaler("cpu", init_scale=64)
         return make_trainer("auto", plugins=[MixedPrecision("16-mixed", "cpu", scaler)], max_epochs=1)

@@ -155,7 +155,7 @@ def test_the_temporary_folder_plays_no_part(kind, monkeypatch, tmp_path):
         assert load(f"{folder}/new/a.ckpt")["global_step"] == 1
 
 
-def test_the_draft_of_another_job_is_left_alone(tmp_path):
+def test_the_temporary_file_of_another_job_is_not_removed(tmp_path):
     with atomic.replacing(*atomic.locate(tmp_path / "theirs")) as stream:
         StokeCheckpointIO().save_checkpoint({"state_dict": {}}, tmp_path / "ours")
         stream.write(b"whole")

@@ -41,7 +41,7 @@ def test_each_sample_counts_once_also_where_a_rank_gets_none(run, strategy):
 
 
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
-def test_a_rank_without_batches_lends_its_pieces_of_the_weights(run, strategy):
+def test_a_rank_without_batches_keeps_serving_the_others_all_gathers(run, strategy):
     check(run(evaluate, strategy, (5, 1), {"gather_weights": False}), (5, 1))
 
 

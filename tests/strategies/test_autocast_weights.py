@@ -146,7 +146,7 @@ def gathered_bytes(habit):
     return [sum(batch["broadcast"]) for batch in traffic.batches]
 
 
-def test_a_matrix_that_is_only_cast_travels_in_half_precision_from_the_second_step(ranks):
+def test_a_matrix_that_is_only_cast_is_gathered_in_half_precision_from_the_second_step(ranks):
     def saving(*shapes):
         """Two bytes of each element and of the padding, in three blocks that are gathered twice."""
         return 2 * 3 * 2 * sum(rows * columns + rows * columns % 2 for rows, columns in shapes)

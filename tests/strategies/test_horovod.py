@@ -47,7 +47,7 @@ def watch(strategy, settings):
 
 
 @pytest.mark.parametrize("no_sync", [True, False])
-def test_gradients_travel_through_horovod_while_backward_runs(run, no_sync):
+def test_gradients_are_reduced_through_horovod_while_backward_runs(run, no_sync):
     states, in_flight, collectives = zip(*run(watch, NAME, {"no_sync": no_sync}), strict=True)
     assert_matches(train(WINDOWS), states)
     assert [count >= 5 for count in in_flight[0]] == [not no_sync, not no_sync, True]

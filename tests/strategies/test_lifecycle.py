@@ -76,7 +76,7 @@ def parts_left_alive(strategy):
 
 
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
-def test_a_run_leaves_no_pieces_in_its_library(run, strategy):
+def test_a_run_leaves_no_shards_in_its_library(run, strategy):
     assert max(run(parts_left_alive, strategy)) <= 0
 
 

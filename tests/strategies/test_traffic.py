@@ -77,6 +77,6 @@ def test_the_guards_cost_what_lightnings_own_does(ranks):
     assert ours == {"allreduce": [4 * NUMEL], "send": [AGREEMENT]}
 
 
-def test_allowing_skipped_batches_costs_a_second_roll_call(ranks):
+def test_allowing_skipped_batches_costs_a_second_rank_agreement(ranks):
     [batch] = ranks(2)(record, "stoke_ddp", None, 1, {"allow_skipped_batches": True})[0]
     assert batch == {"allreduce": [4 * NUMEL], "send": [AGREEMENT] * 2}

@@ -374,6 +374,6 @@ def fail_alone(strategy):
     return {name: (param.shape, param.is_meta) for name, param in model.net.named_parameters()}
 
 
-def test_a_rank_that_fails_alone_does_not_pass_pieces_off_as_weights(run):
+def test_a_rank_that_fails_alone_does_not_pass_shards_off_as_weights(run):
     for found in run(fail_alone, "stoke_fsdp"):
         assert found == {name: (param.shape, True) for name, param in Net().named_parameters()}

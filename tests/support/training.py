@@ -27,7 +27,7 @@ DISTRIBUTED = STRATEGIES[1:]
 OSS = ["stoke_oss", "stoke_oss_sddp"]
 FSDP = ["stoke_fsdp", "stoke_fairscale_fsdp"]
 ZERO = [f"stoke_deepspeed_zero{stage}" for stage in (1, 2, 3)]
-# A rank holds a part of the optimizer state; its parts are pieces of tensors; its weights are pieces too.
+# A rank holds a part of the optimizer state; its parts are shards of tensors; its weights are shards too.
 SHARDED = [*OSS, *FSDP, *ZERO]
 SHARDED_TENSORS = [*FSDP, *ZERO]
 SHARDED_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]

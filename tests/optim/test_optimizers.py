@@ -153,5 +153,5 @@ def refuse_shared_memory(strategy, precision):
     ("strategy", "precision"),
     [*((s, None) for s in ("stoke_oss_sddp", *SHARDED_TENSORS)), ("stoke_single", "stoke_apex_o2")],
 )
-def test_parameters_tied_only_by_memory_are_refused_where_they_would_come_apart(run, strategy, precision):
+def test_parameters_tied_only_by_memory_are_refused_where_they_would_be_untied(run, strategy, precision):
     assert_identical(snapshot(SharesMemory().net), *run(refuse_shared_memory, strategy, precision))
