@@ -7,9 +7,11 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from stoke_lightning import full_weights
 from stoke_lightning.engines.units.choice import assign_parameters, choose_blocks
+from tests.support.models import wide_blocks
 from tests.support.models.stack import (
     WAYS_TO_USE_BLOCKS,
     Stacked,
@@ -21,6 +23,7 @@ from tests.support.models.stack import (
 from tests.support.oracle import Net, Recipe, global_batches, snapshot, train
 from tests.support.ranks import rank
 from tests.support.runs.settings import WINDOWS, SeesRounding, compare
+from tests.support.traffic import RecordsTraffic
 from tests.support.training import (
     FSDP,
     SHARDED_WEIGHTS,
@@ -262,9 +265,21 @@ def test_the_reduce_type(run, strategy):
     states, rounded = zip(*run(rounded_gradients, strategy, {"reduce_dtype": "float16"}), strict=True)
     assert rounded == (True, True)
     assert_matches(train(Recipe()), states, "stoke_amp")
-    assert_matches(
-        train(WINDOWS), run(fit, strategy, "stoke_apex_o2", WINDOWS, settings={"reduce_dtype": "fp32"}), "O2"
-    )
+
+
+def reduced_bytes(strategy, settings):
+    """In a step with fp16 weights. All but the small rank agreement of what is sent or scattered is gradients."""
+    recorder = RecordsTraffic()
+    trainer = make_trainer(strategy, "stoke_apex_o2", settings=settings, callbacks=[recorder], max_steps=1)
+    trainer.fit(wide_blocks.Blocks(), DataLoader(torch.ones(1, wide_blocks.WIDTH)))
+    return sum(recorder.batches[0]["send"]) + sum(recorder.batches[0]["reduce_scatter"])
+
+
+@pytest.mark.parametrize("strategy", FSDP)
+def test_half_precision_gradients_are_reduced_in_fp32_when_asked(run, strategy):
+    settings = {"reduce_dtype": "fp32"}
+    assert run(reduced_bytes, strategy, settings)[0] == pytest.approx(2 * run(reduced_bytes, strategy, {})[0], rel=0.1)
+    assert_matches(train(WINDOWS), run(fit, strategy, "stoke_apex_o2", WINDOWS, settings=settings), "stoke_apex_o2")
 
 
 def offloads(strategy, precision):
