@@ -3,6 +3,7 @@
 import re
 import sys
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -56,6 +57,25 @@ def test_verify_matches_in_fp32_and_in_half_precision(stoke_process, project):
 def test_verify_finds_a_loss_that_is_no_mean(stoke_process):
     done = stoke_process(f"{ON_RANKS} stoke_ddp --model.fault sum --model.lr 0.01", succeeds=False)
     assert done.returncode == 1 and all(word in done.stdout for word in ("MISMATCH", "net.0.weight", "not a mean"))
+
+
+@pytest.mark.parametrize(("fault", "precision"), [("scale", "stoke_bf16"), ("bias", "stoke_apex_o2")])
+def test_verify_finds_gradients_that_are_five_percent_off_in_half_precision_only(stoke_process, fault, precision):
+    done = stoke_process(f"{ON_RANKS} stoke_ddp --trainer.precision {precision} --model.fault {fault}", succeeds=False)
+    assert done.returncode == 1 and re.findall("Match|MISMATCH", done.stdout) == ["Match", "MISMATCH"]
+    assert fault == "scale" or "net.0.bias differs most" in done.stdout
+
+
+@pytest.mark.parametrize(("tolerance", "matches"), [(0.02, False), (0.06, True)])
+def test_a_given_tolerance_holds_for_each_tensor(stoke_process, tolerance, matches):
+    line = f"{ON_RANKS} stoke_ddp --trainer.precision stoke_amp --model.fault bias --tolerance {tolerance}"
+    overall = re.findall(r"the weights differ by (\S+)", stoke_process(line, succeeds=matches).stdout)
+    assert len(overall) == 2 and float(overall[1]) < 0.02
+
+
+@pytest.mark.parametrize("flags", ["", "--trainer.precision stoke_deepspeed_bf16"], ids=["as it is", "bf16 weights"])
+def test_the_digits_example_passes_verify(stoke_process, flags):
+    assert stoke_process(f"verify -c {scripts.ROOT}/examples/digits.yaml {flags}").stdout.count("Match:") == 2
 
 
 def test_compare_makes_a_row_of_each_failure(stoke_process, project):

@@ -23,6 +23,10 @@ from stoke_lightning.utils.overrides import wrap
 
 # Adam makes a step of rounding noise where the true gradient is 0, as for a bias in front of a softmax or a norm.
 _NOISE = 1e-6
+# Its first step is the gradient's sign, which half precision may flip within this many roundings of a typical one.
+_ROUNDINGS = 8
+# Keeps the gradients of the run under fp16 autocast from underflowing. A power of two changes no other value.
+_LOSS_SCALE = 1024.0
 
 
 class _Unlike(Exception):
@@ -69,13 +73,14 @@ class _SizedBatches(_Batches):
 
 
 class _Replay(Callback):
-    def __init__(self, first: dict[str, Tensor], skipped: list[bool]) -> None:
+    def __init__(self, first: dict[str, Tensor], skipped: list[bool], half: torch.dtype | None) -> None:
         self._first, self._skipped, self._steps = first, skipped, 0
+        self._rounding = _ROUNDINGS * torch.finfo(half).eps if half else 0.0
         self._weights: list[float] = []
         self._skips = False
         self.batches: _Batches
         self.until = ExitStack()
-        self.signal: dict[str, Tensor] = {}
+        self._signal: dict[str, Tensor] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         train_on(trainer, self.batches, self.until)
@@ -111,13 +116,77 @@ class _Replay(Callback):
         floor = _NOISE * math.sqrt(squares / max(sum(grad.numel() for grad in grads.values()), 1))
         for name, grad in grads.items():
             size = grad.to_dense().abs().cpu()
-            # 0: no gradient yet; 1: nothing but noise; 2: a real one.
+            typical = size.double().norm() / size.count_nonzero().sqrt()
+            # 0: no gradient yet; 1: nothing but noise; 2: a real one; 3: a first one of uncertain sign.
             level = (size > 0).to(torch.uint8) + (size > floor)
-            self.signal[name] = torch.maximum(level, self.signal.get(name, level))
+            before = self._signal.get(name, torch.zeros_like(level))
+            level[(before == 0) & (size > 0) & (size < self._rounding * typical)] = 3
+            self._signal[name] = torch.maximum(level, before)
+
+    def counts(self, name: str, param: Tensor) -> Tensor:
+        """The elements that rounding noise has not steered."""
+        return self._signal.get(name, torch.zeros(param.shape)) % 2 == 0
 
 
-def replay(folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[str, Any]) -> dict[str, Any]:
-    """For each parameter, the squares of how far it moved and of how far from it the recorded run ended."""
+class _Autocast(Callback):
+    """torch's autocast in an fp32 Trainer. A fault in a precision plugin thus cannot widen its own tolerance."""
+
+    def __init__(self, dtype: torch.dtype, until: ExitStack) -> None:
+        self._dtype, self._until = dtype, until
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        wrap(self._until, trainer.strategy, training_step=partial(self._step, pl_module.device.type))
+        if self._dtype == torch.float16:
+            wrap(self._until, pl_module, backward=lambda call, loss, *a, **k: call(loss * _LOSS_SCALE, *a, **k))
+            for param in pl_module.parameters():
+                if param.requires_grad:
+                    param.register_hook(lambda grad: grad / _LOSS_SCALE)
+
+    def _step(self, device: str, training_step: Any, *args: Any) -> Any:
+        with torch.autocast(device, self._dtype, cache_enabled=False):  # a manual step changes the weights within it
+            return training_step(*args)
+
+
+def replay(
+    folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[str, Any], half: torch.dtype | None
+) -> dict[str, Any]:
+    """For each parameter: how far it moved, how far from there the recorded run ended, and how large it is.
+
+    After `replay_rounded`, also how far from there that run ended. `half` is the type that the ranks computed in.
+    """
+    module, callback, splits = _train(folder, trial, recorded, size, notes, half=half)
+    files = {"moved": "first", "apart": "last", "rounding": "rounded"}
+    others = {
+        key: torch.load(path, weights_only=True) for key, name in files.items() if (path := recorded / name).exists()
+    }
+    distances, noisy = {}, 0
+    for name, param in module.named_parameters():
+        plain = param.detach().cpu().to(torch.promote_types(param.dtype, torch.float64))
+        counts = callback.counts(name, param)
+        distances[name] = {key: float((plain - other[name])[counts].norm()) for key, other in others.items()}
+        distances[name]["size"] = float(plain[counts].norm())
+        noisy += int((~counts).sum())
+    layers = sorted({type(layer).__name__ for layer in module.modules() if _depends_on_split(layer)})
+    return {"distances": distances, "noisy": noisy, "joined": splits == 1, "layers": layers}
+
+
+def replay_rounded(
+    folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[str, Any], autocast: torch.dtype | None
+) -> None:
+    """The same steps in another precision than `replay`'s, to show how far rounding alone takes the weights."""
+    module, *_ = _train(folder, trial, recorded, size, notes, autocast=autocast)
+    torch.save({name: param.detach().cpu() for name, param in module.named_parameters()}, recorded / "rounded")
+
+
+def _train(
+    folder: Path,
+    trial: Trial,
+    recorded: Path,
+    size: int,
+    notes: dict[str, Any],
+    half: torch.dtype | None = None,
+    autocast: torch.dtype | None = None,
+) -> tuple[LightningModule, _Replay, int]:
     job = trial.parse()
     job.build()
     by_rank = [pickle.loads((recorded / f"batches{rank}").read_bytes()) for rank in range(size)]
@@ -133,23 +202,15 @@ def replay(folder: Path, trial: Trial, recorded: Path, size: int, notes: dict[st
     arguments = job.config_init["trainer"]
     arguments["accumulate_grad_batches"] *= splits
     arguments["limit_train_batches"], arguments["overfit_batches"] = None, 0.0
-    first, last = (torch.load(recorded / name, weights_only=True) for name in ("first", "last"))
-    callback = _Replay(first, notes["skipped"])
-    trainer = trial.trainer(job, folder, callback)
+    callback = _Replay(torch.load(recorded / "first", weights_only=True), notes["skipped"], half)
+    trainer = trial.trainer(job, folder, callback, *([_Autocast(autocast, callback.until)] if autocast else []))
     callback.batches = _Batches(trainer, epochs)
     if math.isfinite(notes["length"]):
         callback.batches = sized = _SizedBatches(trainer, epochs)
         sized.length = len(epochs[0]) if len(epochs) > 1 else notes["length"] * splits
     with callback.until:
         trial.fit(job, trainer)
-    squares, noisy = {}, 0
-    for name, param in job.model.named_parameters():
-        plain = param.detach().cpu().to(torch.promote_types(param.dtype, torch.float64))
-        counts = callback.signal.get(name, torch.zeros(param.shape)) != 1
-        squares[name] = [float((plain - other[name])[counts].abs().square().sum()) for other in (first, last)]
-        noisy += int((~counts).sum())
-    layers = sorted({type(layer).__name__ for layer in job.model.modules() if _depends_on_split(layer)})
-    return {"squares": squares, "noisy": noisy, "joined": splits == 1, "layers": layers}
+    return job.model, callback, splits
 
 
 def _depends_on_split(layer: torch.nn.Module) -> bool:

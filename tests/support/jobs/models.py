@@ -17,6 +17,12 @@ class Regression(L.LightningModule):
         middle = {"dropout": nn.Dropout(0.5), "batchnorm": nn.BatchNorm1d(width)}.get(fault, nn.Identity())
         self.net = nn.Sequential(nn.Linear(5, width), middle, nn.Tanh(), nn.Linear(width, 1))
 
+    def on_before_optimizer_step(self, optimizer):
+        """As a fault in the package's half precision would."""
+        if self.trainer.precision != "32-true":
+            for param in {"scale": self.parameters(), "bias": [self.net[0].bias]}.get(self.hparams.fault, ()):
+                param.grad.mul_(1.05)
+
     def training_step(self, batch):
         (x, y), fault, strategy = batch, self.hparams.fault, getattr(self.trainer.strategy, "strategy_name", "")
         if fault == "bug":
