@@ -11,12 +11,12 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeHorovodStrategy
-from tests.strategies.test_lifecycle import ChannelsLast
-from tests.strategies.test_settings import WINDOWS, rounding
 from tests.support import scripts
+from tests.support.models.variations import ChannelsLast
 from tests.support.operations import collectives_so_far
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, rank
+from tests.support.runs.settings import WINDOWS, rounding
 from tests.support.training import DISTRIBUTED, Model, assert_matches, fit, make_trainer
 
 NAME = "stoke_horovod"
@@ -47,7 +47,7 @@ def watch(strategy, settings):
 
 
 @pytest.mark.parametrize("no_sync", [True, False])
-def test_gradients_travel_through_horovod_while_backward_runs(run, no_sync):
+def test_gradients_are_reduced_through_horovod_while_backward_runs(run, no_sync):
     states, in_flight, collectives = zip(*run(watch, NAME, {"no_sync": no_sync}), strict=True)
     assert_matches(train(WINDOWS), states)
     assert [count >= 5 for count in in_flight[0]] == [not no_sync, not no_sync, True]

@@ -2,32 +2,16 @@
 
 import math
 
-import lightning as L
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.support.models.wide_blocks import BLOCKS, WIDTH, Blocks
 from tests.support.traffic import RecordsTraffic
 from tests.support.training import DISTRIBUTED, SHARDED, SHARDED_WEIGHTS, make_trainer
 
-WIDTH, BLOCKS = 48, 3
 TENSORS, NUMEL = 2 * BLOCKS, BLOCKS * WIDTH * (WIDTH + 1)
 AGREEMENT = 136  # bytes
-
-
-class Blocks(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(BLOCKS))
-
-    def training_step(self, rows):
-        for block in self.blocks:
-            rows = block(rows)
-        return rows.float().square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
 
 
 def record(strategy, precision, accumulate, settings=None):
@@ -72,6 +56,7 @@ def is_small(kind, nbytes):
     return kind in ("send", "allreduce") and nbytes <= AGREEMENT
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(("size", "precision"), [(2, "stoke_apex_o2"), (4, None)])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision):
@@ -92,6 +77,6 @@ def test_the_guards_cost_what_lightnings_own_does(ranks):
     assert ours == {"allreduce": [4 * NUMEL], "send": [AGREEMENT]}
 
 
-def test_allowing_skipped_batches_costs_a_second_roll_call(ranks):
+def test_allowing_skipped_batches_costs_a_second_rank_agreement(ranks):
     [batch] = ranks(2)(record, "stoke_ddp", None, 1, {"allow_skipped_batches": True})[0]
     assert batch == {"allreduce": [4 * NUMEL], "send": [AGREEMENT] * 2}

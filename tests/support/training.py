@@ -1,7 +1,9 @@
 """The oracle's model as an ordinary LightningModule, and Trainers for it."""
 
+import copy
+import pickle
+
 import lightning as L
-import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -25,7 +27,7 @@ DISTRIBUTED = STRATEGIES[1:]
 OSS = ["stoke_oss", "stoke_oss_sddp"]
 FSDP = ["stoke_fsdp", "stoke_fairscale_fsdp"]
 ZERO = [f"stoke_deepspeed_zero{stage}" for stage in (1, 2, 3)]
-# A rank holds a part of the optimizer state; its parts are pieces of tensors; its weights are pieces too.
+# A rank holds a part of the optimizer state; its parts are shards of tensors; its weights are shards too.
 SHARDED = [*OSS, *FSDP, *ZERO]
 SHARDED_TENSORS = [*FSDP, *ZERO]
 SHARDED_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
@@ -38,17 +40,6 @@ def pairs(strategies, precisions, also):
     """
     first = ("auto", "ddp", "stoke_single", "stoke_ddp", *OSS)
     return [(s, precision) for s in strategies for precision in (*precisions, *(also if s in first else ()))]
-
-
-def by_turns(strategies, cases, always=()):
-    """Each strategy with each case. Without `--all-variants`, those not in `always` take the cases by turns."""
-    others = [strategy for strategy in strategies if strategy not in always]
-    return [
-        pytest.param(strategy, case, marks=pytest.mark.by_turns if runs else pytest.mark.all_variants_only)
-        for index, case in enumerate(cases)
-        for strategy in strategies
-        for runs in [strategy in always or strategy == others[index % len(others)]]
-    ]
 
 
 def tolerance(precision):
@@ -154,3 +145,23 @@ def assert_matches(reference, states, precision=None):
 def held_of(tensor):
     """The memory that this rank has of a parameter, a gradient or an entry of an optimizer's state."""
     return tensor.value.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def assert_plain(model):
+    assert model.dtype == torch.float32
+    assert model.net.head.weight is model.net.embedding.weight
+    for tensor in (*model.parameters(), *model.buffers()):
+        assert tensor.dtype == torch.float32
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    for module, fresh in zip(model.net.modules(), Net().modules(), strict=True):
+        assert (type(module), vars(module).keys()) == (type(fresh), vars(fresh).keys())
+        assert not (module._forward_hooks or module._forward_pre_hooks or module._state_dict_pre_hooks)
+    assert not any(vars(param) for param in model.parameters())
+    assert "forward" not in vars(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_identical(snapshot(model), snapshot(twin))
+    # A hook that an engine left behind would wait here for the other ranks, or drop a gradient.
+    if rank() == 0:
+        loss_of(model.net, global_batches(1)[0]).backward()
+        assert all(param.grad is not None for param in model.parameters() if param.requires_grad)
+        model.zero_grad()
