@@ -20,6 +20,8 @@ PARTS = {
     "ema_loss": ((), ("ema_losses",)),
     "extras": ((), ("extras",)),
 }
+# What the position holds of other parts.
+_IN_POSITION = {"random": ("random",), "callbacks": ("stopping", "saved_steps"), "model": ("collected",)}
 
 
 def parts_in(checkpoint: Mapping[str, Any]) -> list[str]:
@@ -38,8 +40,9 @@ def only(checkpoint: Mapping[str, Any], parts: Collection[str]) -> dict[str, Any
     result.setdefault("callbacks", {})  # without it, Lightning calls no callback's `on_load_checkpoint`
     if KEY in result:
         section = {key: value for key, value in result[KEY].items() if not any(key in keys for _, keys in others)}
-        if "position" in section and "random" not in parts:
-            marks = [{k: v for k, v in mark.items() if k != "random"} for mark in section["position"]["marks"]]
+        if "position" in section:
+            left_out = [key for part, keys in _IN_POSITION.items() if part not in parts for key in keys]
+            marks = [{k: v for k, v in mark.items() if k not in left_out} for mark in section["position"]["marks"]]
             section["position"] = section["position"] | {"marks": marks}
         result[KEY] = section
     return result

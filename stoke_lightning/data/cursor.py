@@ -21,6 +21,8 @@ from stoke_lightning.data.samplers import Redrawn
 from stoke_lightning.data.shuffling import buffers_of
 
 State = Mapping[str, Any]
+# The attributes that lead from a loader to what may have a random generator.
+_OWNERS = ("sampler", "batch_sampler", "dataset", "_sampler", "_source")
 
 
 class Cursor:
@@ -188,5 +190,5 @@ def _generators_of(loader: Any) -> list[Any]:
             attributes = getattr(owner, "__dict__", {})
             usable = (value for value in attributes.values() if type(value) in GENERATORS)
             found |= {id(value): value for value in usable}
-            owners += [attributes[n] for n in ("sampler", "batch_sampler", "dataset", "_sampler") if n in attributes]
+            owners += [attributes[name] for name in _OWNERS if name in attributes]
     return list(found.values())

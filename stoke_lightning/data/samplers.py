@@ -82,11 +82,15 @@ class Share(Redrawn):
             self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        whole, short = divmod(len(self.sampler), self.num_replicas)
-        return whole + {"keep": self.rank < short, "drop": False, "repeat": short > 0}[self._remainder]
+        return share_length(len(self.sampler), self.rank, self.num_replicas, self._remainder)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from turns_at(_drawn(self.sampler, self.seed + self.epoch), self.rank, self.num_replicas, self._remainder)
+        yield from turns_at(drawn(self.sampler, self.seed + self.epoch), self.rank, self.num_replicas, self._remainder)
+
+
+def share_length(length: int, rank: int, ranks: int, remainder: Remainder) -> int:
+    whole, short = divmod(length, ranks)
+    return whole + {"keep": rank < short, "drop": False, "repeat": short > 0}[remainder]
 
 
 def turns_at(order: Iterator[Any], rank: int, ranks: int, remainder: Remainder) -> Iterator[Any]:
@@ -99,7 +103,7 @@ def turns_at(order: Iterator[Any], rank: int, ranks: int, remainder: Remainder) 
             yield from turns[rank : rank + 1]
 
 
-def _drawn(sampler: Any, seed: int) -> Iterator[Any]:
+def drawn(sampler: Any, seed: int, at_once: int = _CHUNK) -> Iterator[Any]:
     """The sampler's order under `seed`. The global generators and the sampler's own keep their state."""
     own = getattr(sampler, "generator", None)
     generators = [own] if isinstance(own, torch.Generator) else []
@@ -118,11 +122,11 @@ def _drawn(sampler: Any, seed: int) -> Iterator[Any]:
         return old
 
     inside, source, chunk = None, None, None
-    while chunk is None or len(chunk) == _CHUNK:
+    while chunk is None or len(chunk) == at_once:
         outside = exchange(inside)
         try:
             source = iter(sampler) if source is None else source
-            chunk = list(islice(source, _CHUNK))
+            chunk = list(islice(source, at_once))
         finally:
             inside = exchange(outside)
         yield from chunk

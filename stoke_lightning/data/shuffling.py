@@ -24,7 +24,32 @@ class Run(NamedTuple):
     batch_size: int
 
 
-class BufferedShuffleDataset(IterableDataset[Any]):
+class ClockedStream(IterableDataset[Any]):
+    """A stream that a Stoke strategy tells the epoch, also in its persistent workers."""
+
+    def join(self, run: Run | None) -> None:
+        """Attach to a run, or detach. Each rank gets a new clock, in shared memory for its persistent workers."""
+        self.run = run
+        self._clock = torch.zeros(_COUNTS + _READERS, dtype=torch.int64, device="cpu").share_memory_()
+        self._clock[_EPOCH] = _UNSET if run is None else 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch that seeds the shuffle. Until it is called, each pass counts as a new epoch."""
+        self._clock[_EPOCH] = integer("epoch", epoch, 0)
+
+    def set_pass(self, number: int) -> None:
+        """A loader that is cycled within an epoch gets another order for each pass."""
+        self._clock[_PASS] = number
+
+    def epoch_and_pass(self) -> list[int]:
+        return self._clock[:_COUNTS].tolist()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._clock.share_memory_()  # a deep copy is not in shared memory
+
+
+class BufferedShuffleDataset(ClockedStream):
     """Shuffles a stream through a buffer, anew in each epoch, and gives each rank and worker its own part.
 
     Args:
@@ -67,33 +92,15 @@ class BufferedShuffleDataset(IterableDataset[Any]):
         self._parents_place: tuple[int, int] | None = None
         self.join(None)
 
-    def join(self, run: Run | None) -> None:
-        """Attach to a run, or detach. Each rank gets a new clock, in shared memory for its persistent workers."""
-        self.run = run
-        self._clock = torch.zeros(_COUNTS + _READERS, dtype=torch.int64, device="cpu").share_memory_()
-        self._clock[_EPOCH] = _UNSET if run is None else 0
-
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch that seeds the shuffle. Until it is called, each pass counts as a new epoch."""
-        self._clock[_EPOCH] = integer("epoch", epoch, 0)
-
-    def set_pass(self, number: int) -> None:
-        """A loader that is cycled within an epoch gets another order for each pass."""
-        self._clock[_PASS] = number
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parents_place": place_in_group()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._clock.share_memory_()  # a deep copy is not in shared memory
 
     def __iter__(self) -> Iterator[Any]:
         info, run = get_worker_info(), self.run
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         if run is None:
             run = Run(*place_in_group() or (info and self._parents_place) or (0, 1), "repeat", 1)
-        epoch, number = self._clock[:_COUNTS].tolist()
+        epoch, number = self.epoch_and_pass()
         if epoch == _UNSET:
             count = self._clock[_COUNTS + (run.rank * workers + worker) % _READERS]
             epoch = int(count.add_(1)) - 1
@@ -139,8 +146,8 @@ def _shuffled(items: Iterator[Any], size: int, seed: str) -> Iterator[Any]:
     yield from buffer
 
 
-def buffers_of(loader: Any) -> list[BufferedShuffleDataset]:
-    """The loader's dataset, and those that it has as attributes at any depth, if they are shuffle buffers."""
+def buffers_of(loader: Any) -> list[ClockedStream]:
+    """The loader's dataset, and those that it has as attributes at any depth, if they follow the epoch."""
     found: dict[int, Dataset[Any]] = {}
     waiting = [loader, getattr(loader, "dataset", None)]
     while waiting:
@@ -150,4 +157,4 @@ def buffers_of(loader: Any) -> list[BufferedShuffleDataset]:
                 # A list of datasets, as `ChainDataset` has. One of samples may be too long to search.
                 several = isinstance(value, (list, tuple)) and value and isinstance(value[0], IterableDataset)
                 waiting += value if several else [value]
-    return [dataset for dataset in found.values() if isinstance(dataset, BufferedShuffleDataset)]
+    return [dataset for dataset in found.values() if isinstance(dataset, ClockedStream)]

@@ -31,6 +31,7 @@ class RequestKind(IntEnum):
     SIGNALS = 3
     EVALUATION_STEP = 4
     STOP = 5
+    ALL_GATHER = 6
 
 
 class Request(NamedTuple):

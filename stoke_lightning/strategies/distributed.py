@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -165,9 +166,13 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         trainer = None if module is None else internals.trainer_of(module)
         if trainer is not None and trainer.interrupted and not (failures or ranks_of(self)).all_failed():
             raise RuntimeError(f"{call} needs all ranks, and they did not fail together. Resume from a checkpoint.")
-        evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
-        advice = PADDING_ADVICE if evaluating and not self.pad_evaluation else ""
+        advice = PADDING_ADVICE if self._is_evaluating and not self.pad_evaluation else ""
         return agreement.agree_on(call, *values, detail=detail, advice=advice)
+
+    @property
+    def _is_evaluating(self) -> bool:
+        trainer = None if self.lightning_module is None else internals.trainer_of(self.lightning_module)
+        return trainer is not None and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
 
     def barrier(self, name: str | None = None) -> None:
         met = self.agree_on("`barrier`", detail=f" ({name})" if name else "")
@@ -193,6 +198,8 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group in (None, dist.group.WORLD):
+            if self.run.uneven_gather is not None and self._is_evaluating:
+                return self.run.uneven_gather(tensor, partial(super().all_gather, sync_grads=sync_grads))
             self.agree_on(f"`all_gather` of {_outline(tensor)}")
         return super().all_gather(tensor, group, sync_grads)
 

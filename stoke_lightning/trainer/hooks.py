@@ -92,7 +92,8 @@ def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:
 
 
 def _in_stage(hook: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
-    if (stage := _STAGES.get(trainer)) is None:
+    # Monitors have a call of their own for some hooks, which is not a second occasion.
+    if (stage := _STAGES.get(trainer)) is None or kwargs.get("monitoring_callbacks"):
         return original(trainer, hook_name, *args, **kwargs)
     return hook(stage, partial(original, trainer, hook_name, *args, **kwargs), hook_name, args)
 

@@ -16,7 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from stoke_lightning.data.bucketed import BucketedDistributedSampler
 from stoke_lightning.data.order import sampler_of
 from stoke_lightning.data.samplers import LOADERS_APART, Remainder, share_of
-from stoke_lightning.data.shuffling import BufferedShuffleDataset, Run, buffers_of
+from stoke_lightning.data.shuffling import BufferedShuffleDataset, ClockedStream, Run, buffers_of
+from stoke_lightning.data.streams import StreamShare, is_plain_stream, with_own_share, without_share
 from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.utils.overrides import overriding
 
@@ -45,7 +46,7 @@ class Loaders:
         self._seed: int | None = None
         self._count = 0
         # Weakly, since a loader that is made anew for each epoch may bring its own data.
-        self._buffers: WeakSet[BufferedShuffleDataset] = WeakSet()
+        self._buffers: WeakSet[ClockedStream] = WeakSet()
         until.callback(self._release_buffers)
         Patch.PREPARE_LOADER.on(trainer._data_connector, self._prepare, until)
 
@@ -68,10 +69,14 @@ class Loaders:
             own = sampler.for_run(trainer.global_rank, trainer.world_size, self._rest(loader, mode), whole=predicting)
             own.check(loader.batch_sampler)  # Lightning's teardown hides an error from the first `iter`
             return _with_sampler(loader, own, mode)
+        if isinstance(getattr(loader, "dataset", None), StreamShare):  # a `CombinedLoader` keeps the last run's
+            loader = without_share(loader)
         if buffers_of(loader):
             return self._with_buffers(original(loader, shuffle, mode), mode)
         if not trainer._accelerator_connector.use_distributed_sampler:
             return original(loader, shuffle, mode)
+        if trainer.world_size > 1 and is_plain_stream(loader):
+            return self._with_share(original(loader, shuffle, mode), mode)
         if isinstance(sampler, DistributedSampler) and not predicting:
             return loader
         if not isinstance(sampler, Sized) or not self._needs_share(loader, sampler, mode):
@@ -80,6 +85,17 @@ class Loaders:
             sampler, trainer.global_rank, trainer.world_size, self._seed_for(sampler, loader), self._rest(loader, mode)
         )
         return _with_sampler(loader, share, mode)
+
+    def _with_share(self, loader: Any, mode: RunningStage) -> Any:
+        trainer: Any = self._trainer
+
+        def gather(value: Any) -> list[Any]:
+            trainer.strategy.agree_on("the comparison of the ranks' streams")
+            return trainer.strategy.agreement().gather(value)
+
+        run = Run(trainer.global_rank, trainer.world_size, self._rest(loader, mode), loader.batch_size or 1)
+        epoch = trainer.current_epoch if mode == RunningStage.TRAINING else 0
+        return with_own_share(loader, run, self._seed_for(None, loader), epoch, gather)
 
     def _with_buffers(self, loader: Any, mode: RunningStage) -> Any:
         direct = None

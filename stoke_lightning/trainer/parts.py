@@ -54,7 +54,7 @@ class PartReports:
 
         with ExitStack() as stack:
             if self._results is not None:  # prediction has none
-                Patch.LOG_PART.on(self._results, log, stack)
+                Patch.LOG.on(self._results, log, stack)
             for metric in self._metrics:
                 wrap(stack, metric, update=_of(metric, update), forward=_of(metric, forward))
             yield

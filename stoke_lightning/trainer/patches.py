@@ -68,12 +68,12 @@ class Patch(Enum):
     GATHER_METRIC = torchmetrics.metric, "gather_all_tensors", "for ranks whose metric has seen no sample"
     MONITOR_STEP = ModelCheckpoint, "on_train_batch_end", "to have all ranks' logs before it ranks a step"
     SAVE_ON_EXCEPTION = ModelCheckpoint, "on_exception", "to leave out a save that would hang or keep bad weights"
-    CALLBACK_EPOCH_END = Callback, "on_train_epoch_end", "to survive an epoch whose batches all ran before a resume"
+    CALLBACK_EPOCH_END = Callback, "on_train_epoch_end", "to finish an epoch whose batches all ran before a resume"
     MODULE_EPOCH_END = LightningModule, "on_train_epoch_end", "as for a callback's"
     MODULE_TO_CPU = LightningModule, "cpu", "to tear down a module that a failure left on the meta device"
     FINETUNING_FILTER = BaseFinetuning, "filter_on_optimizer", "to compare parameters by identity, not by value"
     LR_FINDER_LOSS = _LRCallback, "on_train_batch_end", "to follow the mean loss of all ranks"
-    LOG_PART = _ResultCollection, "log", "to log once for a batch that `stoke_dp` runs in parts"
+    LOG = _ResultCollection, "log", "to add to a resumed epoch's values, and to join the parts of `stoke_dp`"
 
     # While one of our callbacks, commands or loads needs it.
     OPTIMIZER_STEP = Precision, "optimizer_step", "for the hooks after a step, under any precision"
@@ -81,7 +81,7 @@ class Patch(Enum):
     CLIP = Precision, "clip_gradients", "the same under manual optimization"
     FIRST_SIGHT_OF_BATCH = Precision, "convert_input", "for `stoke verify` to record the batches"
     TRAINING_STEP = Strategy, "training_step", "to count FLOPs, and for `stoke verify` to weigh losses"
-    BACKWARD = Strategy, "backward", "to count FLOPs"
+    BACKWARD = Strategy, "backward", "to count FLOPs, and for `stoke verify` to scale losses"
     WRITE_CHECKPOINT = Strategy, "save_checkpoint", "to save chosen parts"
     REMOVE_CHECKPOINT = Strategy, "remove_checkpoint", "to keep it out of the training time"
     FIND_CHECKPOINT = _CheckpointConnector, "_restore_modules_and_callbacks", "to resume from the latest by default"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,6 +14,7 @@ from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.trainer.loaders import Loaders, keep_the_run_from_workers
 from stoke_lightning.trainer.ranks.failures import Failures
+from stoke_lightning.trainer.ranks.gather import UnevenGather
 from stoke_lightning.trainer.ranks.lockstep import Lockstep, RankLockstep
 from stoke_lightning.trainer.ranks.logs import Logs, RankLogs
 from stoke_lightning.trainer.ranks.metrics import guard_metrics
@@ -54,6 +56,7 @@ class Run:
         # These do nothing until `join_ranks`.
         self.lockstep, self.logs = Lockstep(), Logs()
         self.failures: Failures | None = None
+        self.uneven_gather: UnevenGather | None = None
 
     def join_ranks(self, trainer: Trainer, one_machine: bool, allow_skips: bool) -> None:
         """Start what keeps several ranks from waiting for each other in vain."""
@@ -64,6 +67,8 @@ class Run:
         self.failures = Failures(trainer, ranks, one_machine, until)
         lockstep = RankLockstep(trainer, agreement, allow_skips, until)
         until.enter_context(overriding(self, lockstep=lockstep, logs=RankLogs(trainer, agreement, ranks, until)))
+        gather = UnevenGather(agreement, partial(ParallelStrategy.all_gather, trainer.strategy), ranks.device)  # type: ignore[arg-type]
+        until.enter_context(overriding(self, uneven_gather=gather))
         guard_metrics(agreement, trainer.strategy.agree_on, until)  # type: ignore[attr-defined]
 
     def choose_samplers(self, trainer: Trainer, pad_evaluation: bool) -> None:
@@ -72,7 +77,7 @@ class Run:
 
     def follow_position(self, trainer: Trainer) -> None:
         """Once the checkpoint to resume from is open."""
-        self.position = Position(trainer, self._loaders)
+        self.position = Position(trainer, self._loaders, self.logs)
         self.until_teardown.callback(self.position.close)
         self.until_teardown.enter_context(overriding(self, follows_position=True))
 

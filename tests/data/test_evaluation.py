@@ -91,22 +91,66 @@ def test_a_stream_that_is_empty_on_rank_zero(run):
         assert (row["metric"], row["plain"], row["count"]) == (2, 2, 5)
 
 
-class Gathers(Counts):
+class Gathers(L.LightningModule):
+    """Lightning's own docs teach both ways."""
+
+    def __init__(self, samples, rows):
+        super().__init__()
+        self.layer, self.loader = torch.nn.Linear(1, 1), DataLoader(torch.arange(samples) * 1.0, rows)
+        self.outputs, self.in_steps = [torch.empty(0)], []
+
+    def val_dataloader(self):
+        return self.loader
+
     def validation_step(self, batch):
-        self.values.update(self.all_gather(batch).flatten() if rank() == 0 else self.all_gather(batch)[:0, 0])
+        self.outputs.append(batch)
+        self.layer(batch[:, None])
+        self.in_steps += self.all_gather({"rows": batch[:, None].expand(-1, 2)})["rows"].view(-1, 2)[:, 0].tolist()
+        self.layer(batch[:, None])
+
+    def on_validation_epoch_end(self):
+        self.at_end = self.all_gather(torch.cat(self.outputs))
 
 
-def gather_in_the_step(strategy, rows):
-    with pytest.raises(RuntimeError, match=r"(?s)Collective mismatch.*`all_gather`.*pad_evaluation=True"):
-        make_trainer(strategy, use_distributed_sampler=True).validate(Gathers([5], rows))
-    module = Gathers([5], rows)
-    make_trainer(strategy, settings={"pad_evaluation": True}, use_distributed_sampler=True).validate(module)
-    return module.all_values
+def gather(strategy, samples, rows, settings=None):
+    module = Gathers(samples, rows)
+    make_trainer(strategy, settings=settings, use_distributed_sampler=True).validate(module, verbose=False)
+    return sorted(module.in_steps), sorted(module.at_end.flatten().tolist()), module.at_end.shape
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_a_step_that_needs_equal_batches_is_told_to_pad(run, rows):
-    assert run(gather_in_the_step, "stoke_ddp", rows)[0] == [0, 0, 1, 2, 3, 4]
+@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_fsdp"])
+@pytest.mark.parametrize(("size", "samples", "rows"), [(2, 7, 1), (2, 7, 4), (2, 1, 2), (3, 7, 2), (2, 19, 1)])
+def test_all_gather_counts_each_sample_once_on_uneven_ranks(ranks, strategy, size, samples, rows):
+    results = ranks(size)(gather, strategy, samples, rows)
+    assert results[0][0] == list(range(samples))
+    assert all(result[1:] == (list(range(samples)), (1, samples)) for result in results)
+
+
+def test_all_gather_of_equal_shapes_has_a_row_for_each_rank(run):
+    assert run(gather, "stoke_ddp", 8, 2)[1] == (list(range(8)), list(range(8)), (2, 4))
+    assert run(gather, "stoke_ddp", 5, 2, {"pad_evaluation": True})[1] == (*[[0, 0, 1, 2, 3, 4]] * 2, (2, 3))
+
+
+def gather_wrongly(strategy, how, message):
+    module = Gathers(8, 2)
+    steps = {
+        "alone": lambda batch: rank() or module.all_gather(batch),
+        "other columns": lambda batch: module.all_gather(batch[:, None].expand(-1, 2 + rank())),
+    }
+    module.validation_step = steps[how]
+    with pytest.raises(RuntimeError, match=message):
+        make_trainer(strategy, use_distributed_sampler=True).validate(module)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("alone", "Collective mismatch.*`all_gather` in batch 1.*2 batches without"),
+        ("other columns", "more than their rows"),
+    ],
+)
+def test_an_all_gather_that_cannot_be_joined_is_an_error_on_every_rank(run, how, message):
+    run(gather_wrongly, "stoke_ddp", how, message)
 
 
 def written_indices(strategy):

@@ -17,7 +17,7 @@ from typing_extensions import override
 from stoke_lightning.trainer.loops.base import InRun
 from stoke_lightning.trainer.patches import checked_subclass, setting, specialize
 from stoke_lightning.trainer.ranks.lockstep import Next
-from stoke_lightning.trainer.resume.restore import READY, VALIDATED
+from stoke_lightning.trainer.resume.restore import READY, VALIDATED, finish_hook
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -58,6 +58,7 @@ class EpochLoop(InRun, HoldsSchedulers):
             with position.opening_loaders():
                 super().on_run_start(data_fetcher)
         elif (phase := position.reopen_loaders()) != READY:  # the saved batch lacks its validation or its schedulers
+            finish_hook(self.trainer, position.waiting)
             self._skip_next_val = phase == VALIDATED
             self.on_advance_end(data_fetcher)
 
@@ -100,11 +101,14 @@ class EpochLoop(InRun, HoldsSchedulers):
         if agreed is Next.END_EPOCH:
             raise StopIteration
 
-        # The `on_train_batch_end` hooks, and the loggers.
+        # The `on_train_batch_end` hooks, and the loggers. Checkpoints come last, to hold what the module does there.
         if batch.iterator is not None:
             batch = self._latest_batch(data_fetcher)
             progress.is_last_batch = data_fetcher.done
-        self._call_hooks("on_train_batch_end", output, batch.data, batch.number)
+        arguments = "on_train_batch_end", output, batch.data, batch.number
+        call._call_callback_hooks(self.trainer, *arguments, monitoring_callbacks=False)
+        call._call_lightning_module_hook(self.trainer, *arguments)
+        call._call_callback_hooks(self.trainer, *arguments, monitoring_callbacks=True)
         run.logs.end_batch()
         loggers.on_batch_end()
         progress.increment_completed()

@@ -1,5 +1,7 @@
 """Validation, test and prediction. Ranks may have different numbers of batches, and agree at each loader's end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.loops import _PredictionLoop
@@ -12,7 +14,9 @@ from typing_extensions import override
 from stoke_lightning.trainer.hooks import HookedEvaluationLoop
 from stoke_lightning.trainer.loops.base import InRun
 from stoke_lightning.trainer.patches import checked_subclass, setting
+from stoke_lightning.trainer.ranks.gather import UnevenGather
 from stoke_lightning.trainer.ranks.lockstep import PADDING_ADVICE, RankLockstep
+from stoke_lightning.utils.overrides import overriding
 
 # An agreement for each batch would make every rank wait for the slowest.
 _BATCHES_BETWEEN_CHECKS = 8
@@ -44,6 +48,11 @@ class _Uneven(InRun):
         return self._run.lockstep
 
     @property
+    def _gather(self) -> UnevenGather:
+        assert self._run.uneven_gather is not None
+        return self._run.uneven_gather
+
+    @property
     def _loaders_in_turn(self) -> int:
         return self.num_dataloaders if self._combined_loader._mode == "sequential" else 1
 
@@ -66,14 +75,19 @@ class _Uneven(InRun):
             longest = map(max, zip(*self._lockstep.agreement.gather(lengths), strict=True))
             setattr(self, self._lengths, [_parse_num_batches(self._stage, length, limit) for length in longest])
 
-    def _before_batch(self, index: int, loader: int) -> None:
+    @contextmanager
+    def _running_batch(self, index: int, loader: int) -> Iterator[None]:
         self._finish_loaders(up_to=loader)
         if index and index % _BATCHES_BETWEEN_CHECKS == 0:
             self._lockstep.check_signals()
+        self._gather.batches += 1
+        with overriding(self._gather, in_batch=True):
+            yield
 
     def _finish_loaders(self, up_to: int) -> None:
         while self._finished < up_to:
             self._lockstep.agree("the end of an evaluation loader", advice=PADDING_ADVICE)
+            self._gather.batches = 0
             self._after_loader(self._finished)
             self._finished += 1
 
@@ -87,6 +101,10 @@ class UnevenEvaluationLoop(_Uneven, EvaluationLoop):
 
     @override
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        with self._running_batch(batch_idx, dataloader_idx):
+            self._evaluate(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def _evaluate(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         """One validation or test batch."""
         trainer, logs, progress, loggers = (
             self.trainer,
@@ -95,7 +113,6 @@ class UnevenEvaluationLoop(_Uneven, EvaluationLoop):
             self.trainer._logger_connector,
         )
         kind, is_numbered = "test" if trainer.testing else "validation", self._loaders_in_turn > 1
-        self._before_batch(batch_idx, dataloader_idx)
         if dataloader_iter is None:
             batch = self._to_device(batch, dataloader_idx)
         arguments = self._build_kwargs(batch, batch_idx, dataloader_idx if is_numbered else None)
@@ -157,8 +174,8 @@ class UnevenPredictionLoop(_Uneven, _PredictionLoop):
 
     @override
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
-        self._before_batch(batch_idx, dataloader_idx)
-        super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        with self._running_batch(batch_idx, dataloader_idx):
+            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
 
     @override
     def on_run_end(self) -> Any:

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -12,6 +11,7 @@ from stoke_lightning.trainer.hooks import HookedFitLoop
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.trainer.loops.base import InRun
 from stoke_lightning.trainer.patches import checked_subclass, setting
+from stoke_lightning.trainer.resume.monitors import MONITORS
 from stoke_lightning.trainer.resume.restore import forgive_epoch_end, forgiving
 
 
@@ -65,7 +65,7 @@ class FitLoop(InRun, HookedFitLoop):
         loggers, is_replayed = trainer._logger_connector, not position.ran_a_batch
         with position.ending_epoch(), ExitStack() as stack:
             if is_replayed:
-                forgive_epoch_end(trainer, stack)
+                forgive_epoch_end(trainer, position.waiting, stack)
             run.logs.end_loader()
             loggers.epoch_end_reached()
             self.epoch_progress.increment_processed()
@@ -73,7 +73,7 @@ class FitLoop(InRun, HookedFitLoop):
             # Callbacks that monitor a value come last, and see what every rank has logged.
             call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
             call._call_lightning_module_hook(trainer, "on_train_epoch_end")
-            if any(isinstance(callback, (Checkpoint, EarlyStopping)) for callback in callbacks_of(trainer)):
+            if any(isinstance(callback, MONITORS) for callback in callbacks_of(trainer)):
                 run.logs.reduce_epoch()
             call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
             run.logs.end_loader()

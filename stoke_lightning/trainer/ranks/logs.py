@@ -4,7 +4,7 @@ Every rank keeps its own values, and an exchange sets only the results. So a key
 that was late has logged it too.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
@@ -30,9 +30,32 @@ class _Offer(NamedTuple):
     """What one rank has for a key. `value` is None for a torchmetrics object, which reduces itself."""
 
     settings: dict[str, Any]
-    sync_dist: bool
     value: Tensor | None
     rows: float
+
+
+def settings_of(meta: _Metadata) -> dict[str, Any]:
+    """The arguments of `self.log`, as plain data."""
+    settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
+    sync = {"sync_dist": meta.sync.should, "is_local": meta.sync.rank_zero_only or meta.sync.group is not None}
+    return settings | sync | {"reduce_fx": meta.reduce_fx.__name__}
+
+
+def describes_own_data(settings: Mapping[str, Any]) -> bool:
+    """Whether the ranks' values for an epoch are parts of one. Other values may be those of all ranks already."""
+    from_batches = not settings["fx"].endswith(("_epoch_start", "_epoch_end", "on_train_start"))
+    return settings["on_epoch"] and not settings["is_local"] and (from_batches or settings["sync_dist"])
+
+
+def new_result(trainer: Trainer, settings: Mapping[str, Any], is_tensor: bool) -> _ResultMetric:
+    """For a key that this process has not logged."""
+    meta = _Metadata(**{name: value for name, value in settings.items() if name not in ("sync_dist", "is_local")})
+    meta.sync = _Sync(trainer.strategy.reduce, settings["sync_dist"], rank_zero_only=settings["is_local"])
+    meta.sync._fn = meta.sync.no_op
+    result = _ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
+    if not is_tensor:
+        result.value = trainer.lightning_module.get_submodule(str(meta.metric_attribute))
+    return result
 
 
 class Logs:
@@ -52,6 +75,9 @@ class Logs:
 
     def end_loader(self) -> None:
         """Before Lightning reads the epoch's values."""
+
+    def note_restored(self, name: str) -> None:
+        """A resume has brought back this training key."""
 
 
 class RankLogs(Logs):
@@ -101,6 +127,13 @@ class RankLogs(Logs):
         if meta.on_epoch and (from_batches or sync.should or not result.is_tensor):
             self._epochs.add(key)
             self._new_epochs.add(key)
+
+    def note_restored(self, name: str) -> None:
+        result = self._results[0][name]
+        is_synced_metric = not result.is_tensor and result.meta.on_epoch and result.value.sync_on_compute
+        if is_synced_metric or (result.is_tensor and describes_own_data(settings_of(result.meta))):
+            self._epochs.add((0, name))
+            self._new_epochs.add((0, name))
 
     def _read(self, original: Callable[[bool], Any], on_step: bool) -> Any:
         if not on_step and not self._trainer.interrupted and (keys := self._due_epochs()):
@@ -184,8 +217,7 @@ class RankLogs(Logs):
 
     def _offer(self, key: Key, value: Tensor | None, rows: float) -> _Offer:
         meta = self._results[key[0]][key[1]].meta
-        settings = {field.name: getattr(meta, field.name) for field in fields(meta) if field.name != "_sync"}
-        return _Offer(settings, meta.sync.should, None if value is None else value.detach().cpu(), rows)
+        return _Offer(settings_of(meta), None if value is None else value.detach().cpu(), rows)
 
     def _gather(self, own: dict[Key, _Offer]) -> Iterable[tuple[Key, list[_Offer]]]:
         offers: dict[Key, list[_Offer]] = {}
@@ -198,12 +230,7 @@ class RankLogs(Logs):
         """Ranks that did not log a key get it too, so that their callbacks take the same decisions."""
         results, name = self._results[key[0]], key[1]
         if name not in results:
-            meta = _Metadata(**offer.settings)
-            meta.sync = _Sync(self._trainer.strategy.reduce, offer.sync_dist)
-            meta.sync._fn = meta.sync.no_op
-            results[name] = _ResultMetric(meta, is_tensor=offer.value is not None).to(self._ranks.device)
-            if offer.value is None:
-                results[name].value = self._trainer.lightning_module.get_submodule(str(meta.metric_attribute))
+            results[name] = new_result(self._trainer, offer.settings, is_tensor=offer.value is not None)
         results[name].has_reset = False
         return results[name]
 

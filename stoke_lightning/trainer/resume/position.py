@@ -1,11 +1,12 @@
 """Following where a fit is, so that a resumed one goes on as if it had never stopped.
 
 Lightning guesses the position from its counters, starts the loaders again, and counts an epoch that `max_steps` ended
-early as done. Here a *snapshot* names the phase, and holds the counters, the random state and the loaders' cursors.
+early as done. Here a *snapshot* names the phase, and holds the counters, the random state, the loaders' cursors and
+what the epoch has collected.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,18 +15,31 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning.checkpoint.random_state import collect_random_state
 from stoke_lightning.trainer.loaders import Loaders, default_seed
+from stoke_lightning.trainer.ranks.logs import Logs
+from stoke_lightning.trainer.resume.collected import Collected
 from stoke_lightning.trainer.resume.feed import Feed
-from stoke_lightning.trainer.resume.restore import EPOCH_ENDED, NEW_EPOCH, READY, TRAINED, VALIDATED, Resume, Snapshot
+from stoke_lightning.trainer.resume.monitors import saving_state, stopping_state
+from stoke_lightning.trainer.resume.restore import (
+    EPOCH_ENDED,
+    NEW_EPOCH,
+    READY,
+    TRAINED,
+    VALIDATED,
+    Resume,
+    Snapshot,
+    Waiting,
+    as_in_epoch,
+)
 
 
 class Position:
     """One fit. The loops tell it what they do. It keeps its last snapshot after `close`."""
 
-    def __init__(self, trainer: Trainer, loaders: Loaders) -> None:
-        self._loaders = loaders
+    def __init__(self, trainer: Trainer, loaders: Loaders, logs: Logs) -> None:
+        self._loaders, self._collected = loaders, Collected(trainer)
         self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         # Until the loops have reached the saved position.
-        self.resume = Resume.of(trainer)
+        self.resume = Resume.of(trainer, self._collected)
         self._feed: Feed | None = None
         self._fit._combined_loader = None  # `estimated_stepping_batches` in `setup` has built loaders with no cursors
         self._phase = NEW_EPOCH
@@ -39,18 +53,28 @@ class Position:
         # While loaders are built: their epoch, random state and seed, and what ends with the building.
         self._built: Mapping[str, Any] = {}
         self._until_built = ExitStack()
+        self._logs, self._until_closed = logs, ExitStack()
+        # Who has yet to be called in the hook that the saved job was in.
+        self.waiting: Waiting | None = None
 
     def snapshot(self) -> Snapshot | None:
         """This rank's position, or None before the loaders exist."""
         if self.resume is not None:
             return self.resume.snapshot
         snapshot = self._held
-        if snapshot is None or snapshot["step"] != self._trainer.global_step:
-            if self._feed is None:
-                return None
-            snapshot = self._take(self._phase)
+        is_held = snapshot is not None and snapshot["step"] == self._trainer.global_step
         if self._feed is None:
-            return snapshot
+            return snapshot if is_held else None
+        saving = saving_state(self._trainer)
+        if snapshot is not None and is_held:
+            saving["waiting"] = []
+        else:
+            snapshot = self._take(self._phase)
+            if self._phase == EPOCH_ENDED and saving["waiting"]:  # a resume goes through the epoch's end again
+                snapshot |= {"phase": READY, "last_batch": True}
+        loop: Any = {VALIDATED: self._epoch.val_loop, EPOCH_ENDED: self._epoch}.get(snapshot["phase"])
+        collected = self._collected.to_save(snapshot["collected"], [*loop._results.values()] if loop else [])
+        snapshot = snapshot | saving | {"collected": collected}
         # Schedulers and callbacks that monitor a metric may have their turn before it is logged again.
         connector = self._trainer._logger_connector
         # After a failure, bringing them up to date could wait for ranks that are gone.
@@ -59,6 +83,8 @@ class Position:
 
     def _take(self, phase: str) -> Snapshot:
         trainer, batches, epoch = self._trainer, self._epoch.batch_progress, self._epochs.processed
+        validation = self._epoch.val_loop
+        built = validation._last_val_dl_reload_epoch
         last_batch = phase != NEW_EPOCH and batches.is_last_batch
         return {
             "phase": phase,
@@ -71,9 +97,16 @@ class Position:
             "accumulate": trainer.accumulate_grad_batches,
             "random": collect_random_state(trainer.strategy.root_device),
             "feed": self.feed.state(None if last_batch else epoch),
+            "collected": self._collected.take(),
+            "stopping": stopping_state(trainer),
+            "validation": {
+                "built": built if built >= 0 else None,
+                "steps": dict(validation._seen_batches_per_dataloader),
+            },
         }
 
     def close(self) -> None:
+        self._until_closed.close()
         if self._feed is not None:
             try:
                 self._held = self.snapshot()
@@ -101,7 +134,8 @@ class Position:
         random = collect_random_state(self._trainer.strategy.root_device)
         self._built = built or {"epoch": self._trainer.current_epoch, "random": random, "seed": self._seed}
         self._seed = self._built.get("seed", self._seed)
-        with self._loaders.building(self._seed), self._until_built:
+        as_before = nullcontext() if built is None else as_in_epoch(self._trainer, built["epoch"])
+        with as_before, self._loaders.building(self._seed), self._until_built:
             yield
 
     def attach_cursors(self) -> None:
@@ -113,6 +147,9 @@ class Position:
 
     def start_epoch(self) -> Resume | None:
         """Returns the resume, if that goes on within this epoch."""
+        self._collected.find_modules()
+        if self.resume is not None:
+            self.waiting = self.resume.restore_collected(self._logs, self._until_closed)
         self.ran_a_batch = self.resume is None or not self.resume.within_epoch
         if self.ran_a_batch:
             if self.resume is not None:
@@ -136,6 +173,9 @@ class Position:
     def before_batch(self) -> None:
         if self._held is None or not self._window_is_open():
             self._held = self._take(READY)  # gradients are not saved, so a resume starts the window again
+            if self._trainer.accumulate_grad_batches > 1:
+                self._held["collected"]["statistics"] = self._collected.running_statistics()
+        self.waiting = None
         self.feed.before_fetch()
         self._phase = TRAINED
 
