@@ -81,7 +81,7 @@ class Patch(Enum):
     CLIP = Precision, "clip_gradients", "the same under manual optimization"
     FIRST_SIGHT_OF_BATCH = Precision, "convert_input", "for `stoke verify` to record the batches"
     TRAINING_STEP = Strategy, "training_step", "to count FLOPs, and for `stoke verify` to weigh losses"
-    BACKWARD = Strategy, "backward", "to count FLOPs"
+    BACKWARD = Strategy, "backward", "to count FLOPs, and for `stoke verify` to scale losses"
     WRITE_CHECKPOINT = Strategy, "save_checkpoint", "to save chosen parts"
     REMOVE_CHECKPOINT = Strategy, "remove_checkpoint", "to keep it out of the training time"
     FIND_CHECKPOINT = _CheckpointConnector, "_restore_modules_and_callbacks", "to resume from the latest by default"

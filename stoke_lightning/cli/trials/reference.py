@@ -136,9 +136,11 @@ class _Autocast(Callback):
         self._dtype, self._until = dtype, until
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        wrap(self._until, trainer.strategy, training_step=partial(self._step, pl_module.device.type))
+        Patch.TRAINING_STEP.on(trainer.strategy, partial(self._step, pl_module.device.type), self._until)
         if self._dtype == torch.float16:
-            wrap(self._until, pl_module, backward=lambda call, loss, *a, **k: call(loss * _LOSS_SCALE, *a, **k))
+            Patch.BACKWARD.on(
+                trainer.strategy, lambda call, loss, *a, **k: call(loss * _LOSS_SCALE, *a, **k), self._until
+            )
             for param in pl_module.parameters():
                 if param.requires_grad:
                     param.register_hook(lambda grad: grad / _LOSS_SCALE)
