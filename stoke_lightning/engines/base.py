@@ -279,6 +279,9 @@ class Engine:
     def backward(self, run: Callable[[], None]) -> None:
         run()
 
+    def on_failed_backward(self) -> None:
+        """Within `backward`: `run` has raised on all ranks, and returns as if its remaining gradients were missing."""
+
     def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
         """Around the backward pass from this loss."""
         return nullcontext()

@@ -144,6 +144,9 @@ class DDPEngine(Engine):
         if synced and self._is_unhooked:
             self.finish_reduction()
 
+    def on_failed_backward(self) -> None:
+        self._unhook()  # its reducer would wait for the rest, so the next forward gets a new one
+
     def _run_and_fill_in(self, run: Callable[[], None]) -> None:
         """DDP waits for a gradient of every parameter, so those that the pass has missed get zeros."""
         reduced = self.model._module_parameters
@@ -151,7 +154,7 @@ class DDPEngine(Engine):
             run()
         missed = [p for p in reduced if p.requires_grad and (p.grad is None or arrivals.get(p) == 0)]
         unused = [param for param in missed if param.grad is None]
-        if missed:
+        if missed and not self._is_unhooked:
             sparse = {module.weight for module in self.module.modules() if getattr(module, "sparse", False) is True}
             zeros = [torch.zeros_like(p).to_sparse(1) if p in sparse else torch.zeros_like(p) for p in missed]
             torch.autograd.backward(missed, zeros)

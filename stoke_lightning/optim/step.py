@@ -133,7 +133,11 @@ class OptimizerStep:
             norms.multiply(gradients(shards), 1 / factor)
         self._make_raw(self._prepared_shards)
         self._prepared.clear()
-        with self.weighting.muting(shard.param for shard in self.view), self.engine.watch_loss(loss):
+        with (
+            self.weighting.muting(shard.param for shard in self.view),
+            self.engine.watch_loss(loss),
+            self._finishing_after_failure(run) as run,
+        ):
             if scaler is None:
                 self.engine.backward(lambda: run(loss))
             elif not scaler.per_loss:
@@ -144,6 +148,26 @@ class OptimizerStep:
                 norms.multiply(earlier, scaler.switch(loss_index))
                 self.engine.backward(lambda: run(loss * scaler.scale))
                 scaler.blame(was_finite * scaler.check(gradients(self.view)))
+
+    @contextmanager
+    def _finishing_after_failure(self, run: Callable[[Tensor], None]) -> Iterator[Callable[[Tensor], None]]:
+        """The user's code may catch the error and go on, so the engine ends its pass first, if all ranks can."""
+        failures: list[Exception] = []
+
+        def guarded(loss: Tensor) -> None:
+            try:
+                run(loss)
+            except Exception as error:
+                if not self.engine.ranks.all_failed():
+                    raise
+                failures.append(error)
+                self.engine.on_failed_backward()
+
+        try:
+            yield guarded if self.options.by_hand and self.engine.communicates else run
+        finally:
+            if failures:
+                raise failures.pop()
 
     def step(
         self, optimizer: Optimizer, closure: Callable[[], Any], before_update: Callable[[], None], **kwargs: Any

@@ -42,6 +42,8 @@ class LoopRun:
         self.carried_overflow = False
         # Whether a forward pass awaits its backward.
         self._in_step = False
+        # Whether the latest one ran in eval mode, and whether a backward has ever followed such a one.
+        self._is_evaluating = self._trains_in_eval_mode = False
         self._evaluation: ExitStack | None = None
         self.state = self.precision.new_run(strategy, fitting=True)
         with self.state.until_teardown as until:
@@ -116,6 +118,10 @@ class LoopRun:
             with self._evaluation_step(), self.precision.forward_context():
                 return module(*args, **kwargs)
         self._go_on()
+        self._is_evaluating = not (module.training or self._in_step or self._trains_in_eval_mode)
+        if self._is_evaluating:  # with gradients, but no backward is likely to follow, and ranks may differ
+            with self.precision.forward_context():
+                return module(*args, **kwargs)
         if not self._in_step and torch.is_grad_enabled():
             self._in_step = True
             engine.refresh_wrapper()
@@ -138,6 +144,9 @@ class LoopRun:
 
     def backward(self, losses: Sequence[Tensor]) -> None:
         self._go_on()
+        if self._is_evaluating:
+            self._is_evaluating, self._trains_in_eval_mode = False, True
+            self.engine.refresh_wrapper()
         passes = losses if self._per_loss or len(losses) == 1 else [sum(losses[1:], losses[0])]
         with self._syncing(True):
             self._in_step = False

@@ -124,7 +124,10 @@ def fit(strategy, schedule, folder, source=None, saves=True, steps=-1):
     module, logger, saver = Everything(0 if source is None else 7), Rows(), Saves(folder)
     if not saves:
         saver.on_train_batch_end = saver.on_validation_end = saver.on_train_epoch_end = lambda *_: None
-    stopper, best = EarlyStopping("val", patience=3), ModelCheckpoint(folder / "best", "{step}", "val", save_top_k=2)
+    stopper, best = (
+        EarlyStopping("val", patience=3, strict=False),
+        ModelCheckpoint(folder / "best", "{step}", "val", save_top_k=2),
+    )
     arguments = {"reload_dataloaders_every_n_epochs": 2, "use_distributed_sampler": True, **SCHEDULES[schedule]}
     arguments |= {
         "max_epochs": 9,
@@ -144,7 +147,7 @@ def fit(strategy, schedule, folder, source=None, saves=True, steps=-1):
         scheduler.state_dict(),
         stopper.state_dict(),
         ranking,
-        sorted(os.listdir(folder / "best")),
+        sorted(path.name for path in folder.glob("best/*")),
     )
     return snapshot(module), facts, logger.rows, saver.paths
 
@@ -173,6 +176,7 @@ def test_a_run_stopped_at_any_batch_is_the_unbroken_run(run, strategy, every, sc
     assert run(stop_everywhere, strategy, schedule, tmp_path, every)[0] > 20
 
 
+@pytest.mark.filterwarnings("ignore:.*could not find the monitored key")
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_run_ended_by_max_steps_goes_on_as_the_unbroken_run(schedule, tmp_path):
     """Lightning ends the epoch there, which logs its values so far and gives `ModelCheckpoint` one more turn."""
