@@ -66,6 +66,7 @@ class StokePrecision(Precision):
             internals.set_dtype(module, torch.float32)
 
     def new_run(self, strategy: Strategy, *, fitting: bool) -> Run:
+        self.teardown()  # Lightning skips it if an `on_exception` hook raises, or a hook starts another run
         self.run = Run(strategy, self.run, fitting=fitting)
         return self.run
 
@@ -144,7 +145,10 @@ class StokePrecision(Precision):
     @property
     def step(self) -> OptimizerStep:
         if self.run.step is None or not self.run.step.engine.wrapped:
-            raise RuntimeError("Gradients and optimizer steps exist only while `Trainer.fit` runs.")
+            raise RuntimeError(
+                "Gradients and optimizer steps exist only while `Trainer.fit` runs. Another run of the same Trainer, "
+                "as from a hook, ends the fit."
+            )
         return self.run.step
 
     def backward(  # type: ignore[override]

@@ -39,6 +39,7 @@ from stoke_lightning.trainer.callbacks import averages_weights, correct_callback
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.checkpoints import given_checkpoint_io, refuse_links_to_unfinished_saves
 from stoke_lightning.trainer.loops import own_the_loops
+from stoke_lightning.trainer.loops.epoch import EpochLoop
 from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.trainer.run import Run, ranks_of
 from stoke_lightning.utils.overrides import overriding
@@ -183,6 +184,8 @@ class StokeStrategy(Strategy):
         if not self.run.fitting:
             precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])
             return
+        if not isinstance(trainer.fit_loop.epoch_loop, EpochLoop):
+            raise RuntimeError("A hook has replaced the Trainer's training loop. Replace it before calling `fit`.")
         refuse_links_to_unfinished_saves(trainer)
         self.run.follow_position(trainer)
         self.prepare_layers(ranks, self.run.until_teardown)

@@ -16,6 +16,7 @@ from typing_extensions import override
 
 from stoke_lightning.trainer.callbacks import stock_scale
 from stoke_lightning.trainer.internals import callbacks_of, logging_as
+from stoke_lightning.trainer.loaders import keep_the_run_from_workers
 from stoke_lightning.trainer.patches import Patch, checked_subclass, specialize
 from stoke_lightning.trainer.run import run_of
 
@@ -77,8 +78,10 @@ def _enter_fit(original: Callable[..., None], connector: Any) -> None:
     """The first moment at which the module's own callbacks are known."""
     original(connector)
     trainer = connector.trainer
-    if trainer.state.fn == TrainerFn.FITTING and trainer in _UNTIL_RUN_ENDS:
-        _call(trainer, "on_enter_fit", _UNTIL_RUN_ENDS[trainer])
+    if (until := _UNTIL_RUN_ENDS.get(trainer)) is not None and (_listeners(trainer) or run_of(trainer)):
+        keep_the_run_from_workers(trainer, until)
+        if trainer.state.fn == TrainerFn.FITTING:
+            _call(trainer, "on_enter_fit", until)
 
 
 def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:

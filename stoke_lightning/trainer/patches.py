@@ -153,8 +153,29 @@ def checked_subclass(cls: C) -> C:
 def specialize(instance: object, subclass: type, until: ExitStack) -> None:
     """Make an object of the Trainer's an instance of our subclass, with its state and all references to it."""
     if not isinstance(instance, subclass):
+        _refuse_bypasses(instance, subclass)
         until.callback(setattr, instance, "__class__", type(instance))
         instance.__class__ = _combined(type(instance), subclass)  # type: ignore[arg-type]
+
+
+def _refuse_bypasses(instance: object, ours: type) -> None:
+    """A user's own version of one of our methods would silently take its place, unless it calls `super()`."""
+    classes = [cls for cls in ours.__mro__ if cls.__module__.startswith("stoke_lightning.")]
+    names = {
+        name
+        for cls in classes
+        for name, value in vars(cls).items()
+        if inspect.isfunction(value) or isinstance(value, property)
+    }
+    theirs = [cls for cls in type(instance).__mro__ if cls not in ours.__mro__]
+    for owner in (instance, *theirs):
+        for name in sorted(names & vars(owner).keys()):
+            code = getattr(inspect.unwrap(vars(owner)[name]), "__code__", None)
+            if owner is instance or code is None or "super" not in code.co_names:
+                raise TypeError(
+                    f"`{type(instance).__name__}.{name}` would bypass the one of stoke-lightning's {ours.__name__}, "
+                    "which the run needs. Define it in a subclass and call `super()` there, or give it another name."
+                )
 
 
 @cache

@@ -11,7 +11,7 @@ from stoke_lightning.distributed.ranks import Ranks, TorchRanks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
-from stoke_lightning.trainer.loaders import Loaders, keep_the_run_from_workers
+from stoke_lightning.trainer.loaders import Loaders
 from stoke_lightning.trainer.ranks.failures import Failures
 from stoke_lightning.trainer.ranks.lockstep import Lockstep, RankLockstep
 from stoke_lightning.trainer.ranks.logs import Logs, RankLogs
@@ -42,13 +42,14 @@ class Run:
     def __init__(
         self, strategy: Strategy | None = None, previous: "Run | None" = None, *, fitting: bool = False
     ) -> None:
-        self.strategy, self.fitting = strategy, fitting
+        self.fitting = fitting
         # What is put here is undone by the strategy's teardown, which comes after the `on_exception` hooks.
         self.until_teardown = ExitStack()
         self.engine: Engine | None = None
         # Those of the latest fit. They outlive it, as the optimizers do, and may be saved after it.
+        self.strategy: Strategy | None = previous.strategy if previous and previous.step and not fitting else strategy
         self.step: OptimizerStep | None = previous.step if previous else None
-        self.position: Position | None = previous.position if previous else None
+        self.position: Position | None = previous.position if previous and previous.strategy is self.strategy else None
         # Whether `position` is that of this run.
         self.follows_position = False
         # These do nothing until `join_ranks`.
@@ -68,7 +69,6 @@ class Run:
 
     def choose_samplers(self, trainer: Trainer, pad_evaluation: bool) -> None:
         self._loaders = Loaders(trainer, pad_evaluation, self.until_teardown)
-        keep_the_run_from_workers(trainer, self.until_teardown)
 
     def follow_position(self, trainer: Trainer) -> None:
         """Once the checkpoint to resume from is open."""

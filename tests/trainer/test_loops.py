@@ -1,5 +1,6 @@
 """Our loops take the place of Lightning's, so they must call the same hooks and keep the same counters."""
 
+import copy
 import inspect
 import warnings
 
@@ -114,3 +115,45 @@ def test_a_users_subclass_of_a_loop_runs_on_top_of_ours(run):
     states, facts = zip(*run(fit_with_own_loop, "stoke_fsdp"), strict=True)
     assert_matches(train(Recipe()), states)
     assert facts[0] == (12, True, ["CountsBatches", "EpochLoop", "_TrainingEpochLoop"])
+
+
+class Pasted(_TrainingEpochLoop):
+    def advance(self, data_fetcher):
+        _TrainingEpochLoop.advance(self, data_fetcher)
+
+
+@pytest.mark.parametrize("name", ["advance", "_position"])
+def test_a_loop_that_would_bypass_ours_is_refused(name):
+    trainer = make_trainer("stoke_single")
+    if name == "advance":
+        trainer.fit_loop.epoch_loop = Pasted(trainer)
+    else:
+        trainer.fit_loop.epoch_loop._position = 0
+    with pytest.raises(TypeError, match=rf"\.{name}` would bypass .*super"):
+        trainer.fit(Model())
+
+
+class TestsItself(Logs):
+    __test__ = False
+
+    def test_step(self, batch):
+        self.log("test_loss", loss_of(self.net, batch), on_step=True, sync_dist=True)
+
+    def test_dataloader(self):
+        return my_batches(2)
+
+    def on_train_end(self):
+        state = copy.copy(self.trainer.state)
+        self.result = self.trainer.test(self, verbose=False)
+        self.trainer.state = state
+
+
+def fit_and_test_within(strategy):
+    make_trainer(strategy).fit(model := TestsItself())
+    return snapshot(model.net), model.result == make_trainer(strategy).test(model, verbose=False)
+
+
+def test_the_last_hook_of_a_fit_may_start_a_test(run):
+    states, same = zip(*run(fit_and_test_within, "stoke_fsdp"), strict=True)
+    assert_matches(train(Recipe()), states)
+    assert all(same)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lightning as L
 import pytest
+import torch
 from lightning.pytorch.loops import _FitLoop
 from typing_extensions import override
 
@@ -122,8 +123,33 @@ class Data(L.LightningDataModule):
         return my_batches(2)
 
 
-def test_a_data_module_is_pickled_without_the_run():
+@pytest.mark.parametrize("strategy", ["auto", "stoke_single"])
+def test_a_data_module_is_pickled_without_the_run(strategy):
     model, copies = Model(), []
     model.on_train_start = lambda: copies.append(pickle.loads(pickle.dumps(model.trainer.datamodule)))
-    make_trainer("stoke_single", limit_val_batches=0).fit(model, datamodule=Data())
+    make_trainer(strategy, limit_val_batches=0, callbacks=[callbacks.StokeCallback()]).fit(model, datamodule=Data())
     assert (copies[0].trainer, copies[0].rows) == (None, 3)
+
+
+def test_the_next_run_undoes_one_that_missed_its_teardown():
+    def fail(*_):
+        raise OSError("in on_exception")
+
+    trainer = make_trainer("stoke_single", callbacks=[L.pytorch.callbacks.LambdaCallback(on_exception=fail)])
+    before = outline(trainer)
+    with pytest.raises(OSError, match="in on_exception"):
+        trainer.fit(Fails())
+    trainer.fit(Model())
+    assert outline(trainer) == before
+
+
+def test_trainers_that_share_a_precision_save_their_own_fit(tmp_path):
+    precision = stoke_lightning.StokeBF16Precision()
+    first, second, third = (make_trainer(name, precision) for name in ("stoke_single", "stoke_single", "auto"))
+    first.fit(Model())
+    second.validate(Model(), verbose=False)
+    first.save_checkpoint(tmp_path / "first.ckpt")
+    third.fit(Model())
+    third.save_checkpoint(tmp_path / "third.ckpt")
+    saved = [torch.load(tmp_path / f"{name}.ckpt", weights_only=True)["stoke"] for name in ("first", "third")]
+    assert [("position" in its, len(its["optimizer_parameters"])) for its in saved] == [(True, 1), (False, 1)]

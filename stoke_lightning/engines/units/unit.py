@@ -24,6 +24,7 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 class FlatParam(Protocol):
     """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
 
+    # Which span of each weight every rank holds. `sharding.layout.even_spans` makes them.
     layouts: list[Flat]
 
     def shards(self) -> list[Tensor]:
@@ -32,9 +33,11 @@ class FlatParam(Protocol):
     def before_forward(self) -> list[Tensor]:
         """Gather the weights. Their storage may be freed later, and must be the one that `before_backward` refills."""
 
-    def after_forward(self) -> None: ...
+    def after_forward(self) -> None:
+        """The gathered weights may be freed."""
 
-    def before_backward(self) -> None: ...
+    def before_backward(self) -> None:
+        """Refill the storage of the weights, if it was freed."""
 
     def after_backward(self, grads: list[Tensor | None]) -> None:
         """Free the weights, and start averaging the gradients that are given. It may take them out of the list."""

@@ -195,11 +195,12 @@ class EpochLoop(InRun, HoldsSchedulers):
     @override
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         """The validation, if one is due, and the plateau schedulers."""
+        lockstep = self._run.lockstep
         with setting(self.trainer, should_stop=False):
             is_due_anyway = self._should_check_val_fx(data_fetcher)
         with self._position.after_batch(is_due_anyway):
             super().on_advance_end(data_fetcher)
-            self._run.lockstep.settle_stop("validation")
+            lockstep.settle_stop("validation")
 
     @override
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:

@@ -177,5 +177,5 @@ class Position:
         try:
             yield
         finally:
-            if progress.completed == progress.processed:
+            if progress.completed == progress.processed and self._feed is not None:  # a hook may have ended the run
                 self._phase, self._held = NEW_EPOCH, self._held or self._take(NEW_EPOCH)
