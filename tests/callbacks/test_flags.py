@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import backends
 
+from stoke_lightning import StokeDeepSpeedStrategy
 from stoke_lightning.callbacks.training.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
 from tests.support.training import Model, make_trainer
 
@@ -153,3 +154,26 @@ def test_an_empty_file_gets_a_warning(tmp_path):
     (tmp_path / "a.yaml").touch()
     with pytest.warns(UserWarning, match="holds no flags"):
         DebugArgsPath(tmp_path / "a.yaml")
+
+
+ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "limit"),
+    [
+        ("aliases.yaml", ALIASES, "100,000 values"),
+        ("deep.yaml", "[" * 100_000, "50 levels"),
+        ("deep.json", '{"a":' * 100_000, "50 levels"),
+        ("long.json", "[" + "1," * 200_000 + "1]", "100,000 values"),
+        ("large.json", " " * 2**20 + "{}", "1 MiB"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_past_a_limit_is_refused(name, content, limit, tmp_path):
+    (path := tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name} .*{limit}"):
+        GlobalFlags(path=path)
+    if name.endswith(".json"):
+        with pytest.raises(ValueError, match=f"{name} .*{limit}"):
+            StokeDeepSpeedStrategy(config=path)

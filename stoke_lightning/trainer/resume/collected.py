@@ -65,14 +65,13 @@ class Collected:
 
     def _copy(self, name: str, metric: Metric) -> State:
         states = {key: getattr(metric, key) for key in metric._defaults}
-        tensors, copy = self._copies.get(name, ([], {}))
-        if copy.get("count") != metric.update_count or any(
-            a is not b for a, b in zip(tensors, states.values(), strict=True)
-        ):
-            kept = {
-                key: [*value] if isinstance(value, list) else value.detach().clone() for key, value in states.items()
-            }
-            self._copies[name] = [*states.values()], (copy := {"count": metric.update_count, "states": kept})
+        # A reset may bring the count back, but with other tensors. It empties a list in place.
+        tensors = [value[-1] if isinstance(value, list) and value else value for value in states.values()]
+        before, copy = self._copies.get(name, ([], {}))
+        if copy.get("count") != metric.update_count or any(a is not b for a, b in zip(before, tensors, strict=True)):
+            kept = {key: [*its] if isinstance(its, list) else its.detach().clone() for key, its in states.items()}
+            copy = {"count": metric.update_count, "states": kept}
+            self._copies[name] = tensors, copy
         return copy
 
     def running_statistics(self) -> dict[str, Tensor]:
