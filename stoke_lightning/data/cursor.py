@@ -59,8 +59,7 @@ class Cursor:
             if isinstance(sampler := getattr(owner, "sampler", None), Redrawn):
                 sampler.set_pass(self._pass)
         for buffer in buffers_of(self.loader):
-            buffer.set_epoch(self.epoch)
-            buffer.set_pass(self._pass)
+            buffer.set_clock(self.epoch, self._pass)
         if saved is None:
             self.count, self._start, self._first = 0, self._random_state(), None
             self._iterator = self._open()

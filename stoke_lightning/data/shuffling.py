@@ -33,13 +33,9 @@ class ClockedStream(IterableDataset[Any]):
         self._clock = torch.zeros(_COUNTS + _READERS, dtype=torch.int64, device="cpu").share_memory_()
         self._clock[_EPOCH] = _UNSET if run is None else 0
 
-    def set_epoch(self, epoch: int) -> None:
-        """Set the epoch that seeds the shuffle. Until it is called, each pass counts as a new epoch."""
-        self._clock[_EPOCH] = integer("epoch", epoch, 0)
-
-    def set_pass(self, number: int) -> None:
-        """A loader that is cycled within an epoch gets another order for each pass."""
-        self._clock[_PASS] = number
+    def set_clock(self, epoch: int, number: int = 0) -> None:
+        """`number` counts the passes of a loader that is cycled within an epoch, which each get another order."""
+        self._clock[_EPOCH], self._clock[_PASS] = epoch, number
 
     def epoch_and_pass(self) -> list[int]:
         return self._clock[:_COUNTS].tolist()
@@ -91,6 +87,10 @@ class BufferedShuffleDataset(ClockedStream):
         # The parent's rank and world size, for a spawned worker, which has no process group.
         self._parents_place: tuple[int, int] | None = None
         self.join(None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch that seeds the shuffle. Until it is called, each pass counts as a new epoch."""
+        self._clock[_EPOCH] = integer("epoch", epoch, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parents_place": place_in_group()}

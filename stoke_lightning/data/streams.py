@@ -33,7 +33,7 @@ def with_own_share(loader: DataLoader[Any], run: Run, seed: int, epoch: int, gat
     has_state = hasattr(loader.dataset, "state_dict") and hasattr(loader.dataset, "load_state_dict")
     stream, twin = (_StatefulShare if has_state else StreamShare)(loader.dataset, run, seed), copy.copy(loader)
     vars(twin).update(dataset=stream, _iterator=None)
-    stream.set_epoch(epoch)
+    stream.set_clock(epoch)
     count = run.batch_size if has_state else max(run.batch_size, _LEAST_COMPARED)
     digests = _head_in_workers(twin, count) if loader.num_workers else [_digest(its) for its in stream.peek(count)]
     everyone = gather((_length(loader.dataset), digests))
@@ -44,8 +44,8 @@ def with_own_share(loader: DataLoader[Any], run: Run, seed: int, epoch: int, gat
             stacklevel=2,
         )
     else:
-        stream.splits = all(its == everyone[0] for its in everyone)
-    return twin if stream.splits or not loader.num_workers else loader
+        stream.is_shared = all(its == everyone[0] for its in everyone)
+    return twin if stream.is_shared or not loader.num_workers else loader
 
 
 def without_share(loader: Any) -> Any:
@@ -61,7 +61,7 @@ class StreamShare(ClockedStream):
     """
 
     # False while the ranks have yet to compare it, and for a stream that splits itself.
-    splits = False
+    is_shared = False
     is_probed = False
     # The first pass, which the comparison has started: its seed, and its samples.
     _started: tuple[int, Iterator[Any]] | None = None
@@ -80,7 +80,7 @@ class StreamShare(ClockedStream):
         super().__setattr__(name, value) if is_own else setattr(self._source, name, value)
 
     def __len__(self) -> int:
-        if not self.splits or self.run is None:
+        if not self.is_shared or self.run is None:
             return len(self._source)
         return share_length(len(self._source), self.run.rank, self.run.ranks, self.run.remainder)
 
@@ -98,9 +98,9 @@ class StreamShare(ClockedStream):
         (seed, samples), started, run = self._shared_pass(), self._started, self.run
         if started is not None and started[0] == seed:
             samples = self._rest_of_first_pass(started[1])
-        elif not (self.splits or self.is_probed):
+        elif not (self.is_shared or self.is_probed):
             return iter(self._source)
-        return turns_at(samples, run.rank, run.ranks, run.remainder) if self.splits and run else samples
+        return turns_at(samples, run.rank, run.ranks, run.remainder) if self.is_shared and run else samples
 
     def _rest_of_first_pass(self, samples: Iterator[Any]) -> Iterator[Any]:
         """Lightning may open an iterator and drop it unread."""

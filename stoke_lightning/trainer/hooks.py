@@ -111,7 +111,8 @@ def _load(
         _call(connector.trainer, "on_before_load_checkpoint", str(checkpoint_path))
     original(connector, checkpoint_path, *args, **kwargs)
     if hasattr(strategy := connector.trainer.strategy, "agree_on"):
-        fingerprint = getattr(strategy.checkpoint_io, "fingerprint", 0)
+        plugin = strategy.checkpoint_io
+        fingerprint = getattr(getattr(plugin, "checkpoint_io", plugin), "fingerprint", 0)  # within `AsyncCheckpointIO`
         agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, fingerprint)
     if checkpoint_path:
         _call(connector.trainer, "preprocess_checkpoint", connector._loaded_checkpoint)

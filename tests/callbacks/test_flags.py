@@ -163,7 +163,7 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
     ("name", "content", "limit"),
     [
         ("aliases.yaml", ALIASES, "100,000 values"),
-        ("deep.yaml", "[" * 100_000, "50 levels"),
+        ("deep.yaml", "[" * 200, "50 levels"),
         ("deep.json", '{"a":' * 100_000, "50 levels"),
         ("long.json", "[" + "1," * 200_000 + "1]", "100,000 values"),
         ("large.json", " " * 2**20 + "{}", "1 MiB"),

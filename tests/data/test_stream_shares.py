@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -137,3 +138,24 @@ def test_a_split_stream_resumes(run, stream, workers, kind, steps, tmp_path):
     for expected, found in zip(whole, run(fit, "stoke_ddp", make, source=tmp_path / "a.ckpt"), strict=True):
         assert flat(found["epochs"].values()) == flat(expected["epochs"].values())[steps:]
         assert found["weights"] == expected["weights"]
+
+
+class Reshuffles(Plain):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (sample + 100 * self.epoch for sample in super().__iter__())
+
+
+def tell_the_epoch(strategy):
+    def tell(trainer, _):
+        trainer.train_dataloader.dataset.set_epoch(trainer.current_epoch)
+
+    return fit(strategy, partial(loader, Reshuffles), callbacks=[LambdaCallback(on_train_epoch_start=tell)])
+
+
+def test_the_streams_own_methods_are_reached_through_the_loader(run):
+    assert flat(global_batches(run(tell_the_epoch, "stoke_ddp"), 1)) == list(range(100, 100 + SAMPLES))

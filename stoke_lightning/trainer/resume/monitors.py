@@ -9,7 +9,6 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from stoke_lightning.trainer.internals import callbacks_of
 
@@ -50,8 +49,15 @@ def saving_state(trainer: Trainer) -> dict[str, Any]:
         else [*(c for c in callbacks if c not in monitors), module, *monitors]
     )
     later = order[order.index(running) + 1 :] if running in order else []
-    waiting = [key_of(its) for its in later if is_overridden(hook, its, LightningModule if its is module else Callback)]
+    waiting = [key_of(its) for its in later if _has_own(its, hook)]
     return {"saved_steps": steps, "hook": hook, "waiting": waiting}
+
+
+def _has_own(owner: object, hook: str) -> bool:
+    return getattr(getattr(owner, hook), "__func__", None) not in (
+        getattr(Callback, hook),
+        getattr(LightningModule, hook),
+    )
 
 
 def _running_hook() -> tuple[str, Any]:
