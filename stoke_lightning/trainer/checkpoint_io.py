@@ -14,7 +14,7 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import settle
 from stoke_lightning.checkpoint.exchange import Exchange
 from stoke_lightning.checkpoint.peers import Peers
-from stoke_lightning.checkpoint.storage import atomic
+from stoke_lightning.checkpoint.storage import atomic, claims
 from stoke_lightning.checkpoint.storage.file_writing import write_file
 from stoke_lightning.checkpoint.storage.folder_index import refuse_other_folder
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
@@ -71,6 +71,7 @@ class StokeCheckpointIO(CheckpointIO):
         filesystem, name = atomic.locate(path)
 
         def write_single_file() -> None:
+            claims.remove_leftovers(filesystem, name.rpartition("/")[0])
             refuse_other_folder(filesystem, name)
             if not atomic.is_local(filesystem) and filesystem.isdir(name):
                 raise IsADirectoryError("a remote folder cannot be replaced with a file; choose another name")
@@ -94,9 +95,9 @@ class StokeCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: _Path) -> None:
         """A checkpoint goes only once the one that replaces it is whole."""
         if self._pending:
-            self._later(lambda: atomic.remove(*atomic.locate(path)))
+            self._later(lambda: claims.remove(*atomic.locate(path)))
         else:
-            atomic.remove(*atomic.locate(path))
+            claims.remove(*atomic.locate(path))
 
     def load_checkpoint(
         self, path: _Path, map_location: Any = None, weights_only: bool | None = None

@@ -16,16 +16,18 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from stoke_lightning.checkpoint.storage.remote import RemoteStore, as_os_errors
+
 # Do not rename: released versions may have left temporary files with this prefix, which `sweep` must find.
 TEMPORARY_PREFIX = ".stoke-draft-"
 _WRITE_BACK_BYTES = 2**24
 # Where the file system has no locks, a temporary file counts as abandoned after this long.
-_ABANDONED_SECONDS = 24 * 3600
+ABANDONED_SECONDS = 24 * 3600
 
 
 def locate(path: str | os.PathLike[str]) -> tuple[AbstractFileSystem, str]:
     filesystem, name = url_to_fs(os.fspath(path))
-    return filesystem, name.rstrip("/")
+    return filesystem if is_local(filesystem) else RemoteStore(filesystem), name.rstrip("/")
 
 
 def is_local(filesystem: AbstractFileSystem) -> bool:
@@ -48,10 +50,13 @@ class _Stream(io.RawIOBase):
         return self._written
 
     def write(self, data: Any) -> int:
+        if self.failure is not None:  # torch's writer goes on to its last records, and a store would retry each
+            raise self.failure
         try:
-            self.file.write(data)
+            with as_os_errors():
+                self.file.write(data)
         except Exception as error:
-            self.failure = self.failure or error
+            self.failure = error
             raise
         self._written += memoryview(data).nbytes
         if self._advises and self._written - self._advised >= _WRITE_BACK_BYTES:
@@ -64,7 +69,7 @@ class _Stream(io.RawIOBase):
 def durable(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
     """A new file that is on the disk when the block ends."""
     local = is_local(filesystem)
-    with open(path, "wb") if local else filesystem.open(path, "wb") as file:
+    with open(path, "wb") if local else filesystem.uploading(path) as file:
         stream = _Stream(file, local)
         try:
             yield stream
@@ -97,34 +102,34 @@ def temporary_beside(target: Path) -> Iterator[Path]:
     sweep(target.parent)
     home = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=target.parent))
     try:
-        with open(home / "new-lock", "wb") as lock:
+        with open(home / "new-lock", "wb") as file:
             with suppress(OSError):
-                _lock(lock)
+                lock(file)
             os.rename(home / "new-lock", home / "lock")  # so that nobody finds it before it is locked
             yield home / "temporary"
     finally:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def _lock(file: IO[bytes]) -> None:
+def lock(file: IO[bytes], wait: bool = False) -> None:
     if sys.platform == "win32":
         raise OSError(errno.ENOTSUP, "no locks")
     import fcntl
 
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def sweep(folder: Path) -> None:
     """Remove the temporary files whose writer is dead. Other jobs may be saving into the same folder."""
     for home in folder.glob(f"{TEMPORARY_PREFIX}*"):
         try:
-            with open(home / "lock", "r+b") as lock:
-                _lock(lock)
+            with open(home / "lock", "r+b") as file:
+                lock(file)
         except BlockingIOError:
             continue
         except OSError as error:
             # No lock file: the writer is about to create it, or was killed just before.
-            patience = 60 if isinstance(error, FileNotFoundError) else _ABANDONED_SECONDS
+            patience = 60 if isinstance(error, FileNotFoundError) else ABANDONED_SECONDS
             try:
                 if time.time() - home.stat().st_mtime < patience:
                     continue
@@ -161,10 +166,14 @@ def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
                 yield stream
             put_in_place(temporary, Path(path))
         return
-    # Remote stores have no locks. The next save of that name overwrites the temporary file of a killed one.
     folder, _, name = path.rpartition("/")
-    remote = f"{folder}/{TEMPORARY_PREFIX}{name}"
     filesystem.makedirs(folder, exist_ok=True)
+    if filesystem.uploads_atomically:  # and a move would be a copy
+        with durable(filesystem, path) as stream:
+            yield stream
+        return
+    # Remote stores have no locks. The next save of that name overwrites the temporary file of a killed one.
+    remote = f"{folder}/{TEMPORARY_PREFIX}{name}"
     try:
         with durable(filesystem, remote) as stream:
             yield stream
@@ -178,8 +187,10 @@ def replacing(filesystem: AbstractFileSystem, path: str) -> Iterator[Any]:
 def remove(filesystem: AbstractFileSystem, path: str) -> None:
     """A local folder is renamed before it is deleted, so that a half-deleted checkpoint is never found."""
     if not is_local(filesystem):
-        if filesystem.exists(path):
-            filesystem.rm(path, recursive=True)
+        if filesystem.isdir(path):
+            filesystem.remove_tree(path)
+        elif filesystem.exists(path):
+            filesystem.rm_file(path)
     elif os.path.isdir(path) and not os.path.islink(path):
         with temporary_beside(Path(path)) as temporary:
             os.rename(path, temporary)

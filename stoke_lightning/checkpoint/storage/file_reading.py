@@ -20,7 +20,7 @@ from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.atomic import is_local
 from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.storage.places import Places
-from stoke_lightning.checkpoint.storage.records import File, Record, Window, read_elements
+from stoke_lightning.checkpoint.storage.records import File, Record, Window, read_elements, share_by_size
 from stoke_lightning.checkpoint.tree import put_at
 
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
@@ -52,7 +52,8 @@ class Archive:
 
     def check(self, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the records."""
-        self._check(self._window, list(self._entries)[rank::ranks])
+        sizes = {name: entry.file_size for name, entry in self._entries.items()}
+        self._check(self._window, share_by_size(sizes, rank, ranks))
 
     def load(self, weights_only: bool) -> tuple[Any, bool]:
         """The content, and whether the values of its tensors are still in the file."""

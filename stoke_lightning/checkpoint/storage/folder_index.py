@@ -1,6 +1,7 @@
 """What makes a folder a checkpoint: the `.metadata` file of `torch.distributed.checkpoint`, which is written last."""
 
 import re
+import uuid
 
 from fsspec import AbstractFileSystem
 
@@ -13,8 +14,11 @@ OUTLINE = "stoke.outline"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 
 
+def new_data_folder_name() -> str:
+    return f"data-{uuid.uuid4().hex[:12]}"
+
+
 def entries(filesystem: AbstractFileSystem, path: str) -> list[str]:
-    filesystem.invalidate_cache(path)
     return [entry.rstrip("/").rpartition("/")[2] for entry in filesystem.ls(path, detail=False)]
 
 

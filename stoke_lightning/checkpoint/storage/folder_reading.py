@@ -17,7 +17,7 @@ from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.chunks import flat_range
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, OUTLINE
-from stoke_lightning.checkpoint.storage.records import File, Record, Window, not_whole, read_elements
+from stoke_lightning.checkpoint.storage.records import File, Record, Window, not_whole, read_elements, share_by_size
 from stoke_lightning.checkpoint.tree import put_at
 
 # The record of an item that holds a chunk of a tensor.
@@ -84,7 +84,7 @@ class Folder:
 
     def check(self, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the items."""
-        for item in list(self._index.storage_data)[rank::ranks]:
+        for item in share_by_size({item: info.length for item, info in self._index.storage_data.items()}, rank, ranks):
             self._check_item(item)
 
     def load(self, weights_only: bool) -> tuple[Any, bool]:

@@ -2,9 +2,8 @@
 
 import io
 import pickle
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +18,17 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from stoke_lightning.checkpoint.deferred import Deferred, flat_part
 from stoke_lightning.checkpoint.exchange import Exchange, Offer
-from stoke_lightning.checkpoint.storage import atomic
+from stoke_lightning.checkpoint.storage import atomic, claims
 from stoke_lightning.checkpoint.storage.chunks import boxes, flat_range
 from stoke_lightning.checkpoint.storage.file_writing import own_storage
-from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, OUTLINE, entries, refuse_other_folder
-from stoke_lightning.checkpoint.storage.folder_reading import read_index, sealed
+from stoke_lightning.checkpoint.storage.folder_index import (
+    INDEX,
+    OUTLINE,
+    entries,
+    new_data_folder_name,
+    refuse_other_folder,
+)
+from stoke_lightning.checkpoint.storage.folder_reading import sealed
 from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.tree import Place, map_tensors
 from stoke_lightning.modules.staging import page_out, spill
@@ -116,7 +121,8 @@ class FolderSave:
     @contextmanager
     def _new_data_folder(self) -> Iterator[tuple[str, str]]:
         """Locally a new checkpoint is written under a temporary name. A remote one lacks its index until done."""
-        filesystem, path, data = self._filesystem, self._path, f"data-{uuid.uuid4().hex[:12]}"
+        filesystem, path, data = self._filesystem, self._path, new_data_folder_name()
+        claims.remove_leftovers(filesystem, path.rpartition("/")[0])
         if not filesystem.exists(f"{path}/{INDEX}"):
             refuse_other_folder(filesystem, path)
         with ExitStack() as stack:
@@ -126,21 +132,9 @@ class FolderSave:
             elif filesystem.isfile(path):
                 raise FileExistsError("a remote file cannot be replaced with a folder; choose another name")
             else:
-                self._remove_unused_data()
-                stack.callback(self._remove_unused_data)
+                stack.enter_context(claims.claiming(filesystem, path, data))
             filesystem.makedirs(f"{home}/{data}", exist_ok=True)
             yield home, data
-
-    def _remove_unused_data(self) -> None:
-        """Remove the data folders of the replaced checkpoint, and of failed or killed saves."""
-        filesystem, path = self._filesystem, self._path
-        if atomic.is_local(filesystem):
-            atomic.sweep(Path(path).parent)
-        with suppress(OSError, ValueError):  # the next save tries again
-            stored = read_index(filesystem, path).storage_data.values() if filesystem.exists(f"{path}/{INDEX}") else ()
-            used = {info.relative_path.partition("/")[0] for info in stored}
-            for name in set(filter(DATA_FOLDER.fullmatch, entries(filesystem, path))) - used:
-                atomic.remove(filesystem, f"{path}/{name}")
 
     def _write_parts(self, folder: str) -> list[Any]:
         if atomic.is_local(self._filesystem) and not Path(folder).is_dir():
@@ -165,6 +159,8 @@ class FolderSave:
         }
         if atomic.is_local(self._filesystem):
             atomic.sync_folder(f"{home}/{data}")
+        elif lost := {r.storage_data.relative_path for r in results} - {*entries(self._filesystem, f"{home}/{data}")}:
+            raise FileNotFoundError(f"rank 0 does not find {min(lost)} in the store; all ranks need the same one")
         with atomic.replacing(self._filesystem, f"{home}/{INDEX}") as stream:
             stream.write(sealed(pickle.dumps(dcp.Metadata(items, storage_data=places, version=CURRENT_DCP_VERSION))))
         if home != self._path:

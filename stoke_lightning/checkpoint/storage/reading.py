@@ -35,7 +35,6 @@ class Opened(NamedTuple):
 @contextmanager
 def _storage(path: _Path) -> Iterator["Archive | Folder"]:
     filesystem, name = locate(path)
-    filesystem.invalidate_cache()  # another process may have written it since
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     try:

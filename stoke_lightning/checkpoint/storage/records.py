@@ -6,12 +6,12 @@ A file is one such archive, and so is each item of a folder. torch writes the ch
 import io
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from fsspec import AbstractFileSystem
@@ -29,9 +29,17 @@ _LOCAL_BLOCK, _REMOTE_BLOCK = 2**19, 2**24
 _TAIL_BYTES, _SMALL_BYTES = 2**11, 2**14
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
+T = TypeVar("T")
+
 
 def not_whole(checkpoint: object, cause: object) -> NotACheckpoint:
     return NotACheckpoint(f"{checkpoint} is not a whole checkpoint: {cause}.")
+
+
+def share_by_size(sizes: Mapping[T, int], rank: int, ranks: int) -> list[T]:
+    """In turn by size. In stored order, weights and biases alternate, and so one rank would get all that is large."""
+    chosen = set(sorted(sizes, key=sizes.__getitem__)[rank::ranks])
+    return [key for key in sizes if key in chosen]
 
 
 @dataclass(frozen=True)
