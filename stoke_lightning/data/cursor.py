@@ -16,6 +16,7 @@ from stoke_lightning.checkpoint.random_state import (
     restore_random_state,
     set_generator_state,
 )
+from stoke_lightning.data.hugging_face import forget_loaded_state, set_stream_epoch, stream_epoch
 from stoke_lightning.data.order import batch_size_of
 from stoke_lightning.data.samplers import Redrawn
 from stoke_lightning.data.shuffling import buffers_of
@@ -46,6 +47,9 @@ class Cursor:
         self._pass = 0
         # Lightning tells samplers the epoch, and not datasets.
         self.epoch = 0
+        # A Hugging Face stream's epoch at the pass's first batch, and the saved one, which a resumed pass returns to.
+        self._stream_epoch: int | None = None
+        self._later_stream_epoch: int | None = None
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -65,6 +69,9 @@ class Cursor:
             self._iterator = self._open()
         else:
             self.count, self._start, self._first = saved["count"], saved["start"], saved["first"]
+            self._stream_epoch, self._later_stream_epoch = saved.get("stream_epochs", (None, None))
+            set_stream_epoch(self.loader, self._stream_epoch)
+            forget_loaded_state(self.loader)
             self._set_random_state(self._start)
             self._iterator = self._reopen(saved)
             self._set_generators(saved["generators"])
@@ -72,8 +79,12 @@ class Cursor:
 
     def take(self) -> Any:
         if self._first is None:
-            self._first = self._random_state()
-        batch = next(self._iterator)
+            self._first, self._stream_epoch = self._random_state(), stream_epoch(self.loader)
+        try:
+            batch = next(self._iterator)
+        finally:
+            set_stream_epoch(self.loader, self._later_stream_epoch)
+            self._later_stream_epoch = None
         self.count += 1
         return batch
 
@@ -92,6 +103,8 @@ class Cursor:
         """Called often, so the parts that do not change are not copied."""
         generators = [generator_state(generator) for generator in self._generators]
         state = {"count": self.count, "start": self._start, "first": self._first, "generators": generators}
+        if self._first is not None and self._stream_epoch is not None:
+            state["stream_epochs"] = [self._stream_epoch, stream_epoch(self.loader)]
         return state | {"layout": self.layout, "pass": self._pass}
 
     @property
@@ -115,6 +128,8 @@ class Cursor:
 
     def resume_after_pass(self, saved: State) -> None:
         """Make the next pass the one that would have followed the finished pass in `saved`."""
+        set_stream_epoch(self.loader, saved.get("stream_epochs", (None, None))[1])
+        forget_loaded_state(self.loader)
         self._set_generators(saved["generators"])
 
     def close(self) -> None:
@@ -146,6 +161,18 @@ class _Pass(Iterator[Any]):
 class StatefulCursor(Cursor):
     """For a loader with `state_dict` and `load_state_dict`, such as torchdata's."""
 
+    _has_loaded = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._has_loaded and self._resume is None and not self.waiting:
+            forget_loaded_state(self.loader)
+            self._has_loaded = False
+        return super().__iter__()
+
+    def _load(self, saved: State) -> None:
+        self.loader.load_state_dict(copy.deepcopy(saved["own"]))
+        self._has_loaded = True
+
     def state(self) -> dict[str, Any]:
         # Asking torchdata's loader before its first pass would open it, and shuffle ahead of time.
         if hasattr(self.loader, "next_iter_state") and self.loader._iterator is None:
@@ -155,7 +182,7 @@ class StatefulCursor(Cursor):
     def _reopen(self, saved: State) -> Iterator[Any]:
         if "own" not in saved:
             return super()._reopen(saved)
-        self.loader.load_state_dict(copy.deepcopy(saved["own"]))
+        self._load(saved)
         return self._open()
 
     def for_this_layout(self, saved: State, accumulation_ratio: float) -> State:
@@ -167,7 +194,7 @@ class StatefulCursor(Cursor):
 
     def resume_after_pass(self, saved: State) -> None:
         if "own" in saved:
-            self.loader.load_state_dict(copy.deepcopy(saved["own"]))
+            self._load(saved)
             # Lightning leaves a loader at its last batch, not past it, so torchdata's would go on with the old pass.
             if hasattr(self.loader, "next_iter_state"):
                 iter(self.loader)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
+from stoke_lightning.data.hugging_face import shuffle_states
 from stoke_lightning.data.samplers import drawn, share_length, turns_at
 from stoke_lightning.data.shuffling import ClockedStream, Run
 
@@ -36,8 +37,14 @@ def with_own_share(loader: DataLoader[Any], run: Run, seed: int, epoch: int, gat
     stream.set_clock(epoch)
     count = run.batch_size if has_state else max(run.batch_size, _LEAST_COMPARED)
     digests = _head_in_workers(twin, count) if loader.num_workers else [_digest(its) for its in stream.peek(count)]
-    everyone = gather((_length(loader.dataset), digests))
-    if any(None in its for _, its in everyone):
+    everyone = gather((_length(loader.dataset), shuffle_states(loader), digests))
+    if any(its != everyone[0][1] for _, its, _ in everyone):
+        warnings.warn(
+            "This streaming dataset is shuffled with another seed on each rank, so ranks may read the same samples. "
+            "Pass one seed to `.shuffle()` on all ranks, unless each has files of its own.",
+            stacklevel=2,
+        )
+    if any(None in its for *_, its in everyone):
         warnings.warn(
             f"The samples of {type(loader.dataset).__name__} cannot be pickled, so ranks cannot compare them, and it "
             "is not split. Give each rank its part, and pass use_distributed_sampler=False.",
@@ -69,6 +76,10 @@ class StreamShare(ClockedStream):
     def __init__(self, source: Any, run: Run, seed: int) -> None:
         vars(self).update(_source=source, _seed=seed)
         self.join(run)
+
+    @property
+    def unsplit_stream(self) -> Any:
+        return self._source
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_source":

@@ -9,13 +9,14 @@ from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.data.cursor import Cursor, State, StatefulCursor, warn_inexact
+from stoke_lightning.data.hugging_face import resumes_wrongly
 from stoke_lightning.data.indexed import IndexedCursor, is_indexed
 from stoke_lightning.trainer.patches import setting
 from stoke_lightning.utils.overrides import overriding
 
 
 def _cursor_for(loader: Any, world_size: int) -> Cursor:
-    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+    if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") and not resumes_wrongly(loader):
         return StatefulCursor(loader, world_size)
     return (IndexedCursor if is_indexed(loader) else Cursor)(loader, world_size)
 
