@@ -112,4 +112,7 @@ def _is_live(filesystem: AbstractFileSystem, claim: str) -> bool:
 
 
 def _age(filesystem: AbstractFileSystem, path: str) -> float:
-    return time.time() - filesystem.modified(path).timestamp()
+    try:
+        return time.time() - filesystem.modified(path).timestamp()
+    except OSError:  # not every store tells
+        return 0.0
