@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import ref
 
@@ -19,6 +19,7 @@ from stoke_lightning.checkpoint.storage.file_writing import write_file
 from stoke_lightning.checkpoint.storage.folder_index import refuse_other_folder
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.modules.staging import return_freed_memory
+from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked, choice, flag
 
 _Path = str | os.PathLike[str]
@@ -145,6 +146,10 @@ class StokeCheckpointIO(CheckpointIO):
 
         self._background = self._background or ThreadPoolExecutor(1, "stoke-checkpoint")
         self._pending.append(self._background.submit(unless_failed))
+
+
+def saving_at_once(plugin: CheckpointIO) -> AbstractContextManager[None]:
+    return overriding(plugin, asynchronous=False) if isinstance(plugin, StokeCheckpointIO) else nullcontext()
 
 
 @contextmanager

@@ -8,10 +8,13 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerStatus
 
+from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
+from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.modules.names import with_keys_of
 from stoke_lightning.trainer import hooks
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
@@ -105,13 +108,23 @@ def save_as(callback: ModelCheckpoint, trainer: Trainer) -> str:
 # A callback calls these in `setup`. They hold for the one checkpoint that this run starts from.
 
 
-def load_by_default(trainer: Trainer, find: Callable[[], str | None]) -> None:
-    def restore(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
-        found = None if path else find()
-        with overriding(trainer._checkpoint_connector, found_by_itself=True) if found else nullcontext():
-            original(path or found, weights_only)
+def load_by_default(trainer: Trainer, find: Callable[[int | None], str | None], peers: Callable[[], Peers]) -> None:
+    """Under SLURM, Lightning takes the last requeue's checkpoint, however old. `find` is then given a step to beat."""
+    connector = trainer._checkpoint_connector
 
-    Patch.FIND_CHECKPOINT.once(trainer._checkpoint_connector, restore)
+    def restore(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
+        def step_of_requeue() -> int | None:
+            if path != connector._hpc_resume_path:
+                return None
+            return open_checkpoint(path, weights_only is not False).content["global_step"]
+
+        found = None if path else find(None)
+        if path and SLURMEnvironment.detect() and (step := peers().first(step_of_requeue)) is not None:
+            found = find(step) or path
+        with overriding(connector, found_by_itself=True) if found else nullcontext():
+            original(found or path, weights_only)
+
+    Patch.FIND_CHECKPOINT.once(connector, restore)
 
 
 def edit_given_checkpoint(trainer: Trainer, edit: Callable[[dict[str, Any], object], dict[str, Any]]) -> None:

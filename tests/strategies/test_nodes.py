@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import dropwhile
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def srun(node, port, words):
     """What the batch file hands to srun, and the variables that SLURM gives each task for it. It sets no LOCAL_RANK."""
     text = (LAUNCHERS / "slurm.sbatch").read_text()
     shown = subprocess.check_output(["sh", "-c", 'srun() { printf "%s\\n" "$@"; }\n' + text, "sh", *words], text=True)
-    program, *arguments = shown.splitlines()
+    program, *arguments = dropwhile(lambda word: word.startswith("--"), shown.splitlines())
     assert program == "python"
     asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)", text, re.MULTILINE))
     nodes, each = int(asked["nodes"]), int(asked["ntasks-per-node"])

@@ -1,5 +1,6 @@
 """Signals, stops and calls that reach one rank only."""
 
+import math
 import os
 import signal
 import time
@@ -8,11 +9,12 @@ from datetime import timedelta
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import stoke_lightning as stoke
+from stoke_lightning.callbacks import Checkpoint
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import rank
 from tests.support.training import (
@@ -123,14 +125,16 @@ def test_sigterm_ends_a_long_evaluation_at_one_batch(run):
     assert run(terminate_an_evaluation, "stoke_ddp") == [7, 7]
 
 
-def requeue(strategy, folder):
+def requeue(strategy, folder, plugin=None, callbacks=(), signalled_in=2):
     with pytest.MonkeyPatch.context() as patch:
         job = {"JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank(), "LOCALID": rank(), "NODEID": 0}
         for name, value in job.items():
             patch.setenv(f"SLURM_{name}", str(value))
         patch.setenv("PATH", str(folder), prepend=os.pathsep)
-        sender = acting("on_before_backward", 2, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
-        return fit(strategy, callbacks=[sender], plugins=[SLURMEnvironment()], default_root_dir=folder)
+        sender = acting("on_before_backward", signalled_in, lambda _: os.kill(os.getpid(), signal.SIGUSR1))
+        plugins = [SLURMEnvironment(), plugin or stoke.StokeCheckpointIO()]
+        arguments = {"callbacks": [sender, *callbacks], "enable_checkpointing": bool(callbacks)}
+        return fit(strategy, plugins=plugins, default_root_dir=folder, **arguments)
 
 
 def test_slurms_warning_to_one_rank_saves_between_steps(run, tmp_path):
@@ -139,6 +143,30 @@ def test_slurms_warning_to_one_rank_saves_between_steps(run, tmp_path):
     assert_matches(train(Recipe()), run(requeue, "stoke_fsdp", tmp_path))
     assert torch.load(tmp_path / "hpc_ckpt_1.ckpt")["global_step"] == 3
     assert (tmp_path / "scontrol.log").read_text() == "requeue 7\n"
+
+
+def test_a_job_is_requeued_only_once_its_asynchronous_save_is_whole(run, tmp_path):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\nls -A "${0%/*}/hpc_ckpt_1.ckpt" > "$0.log"\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    run(requeue, "stoke_fsdp", tmp_path, stoke.StokeCheckpointIO("folder", asynchronous=True))
+    assert ".metadata" in (tmp_path / "scontrol.log").read_text().split()
+
+
+def start_of_the_next_job(strategy, folder):
+    paths = []
+    note = LambdaCallback(on_train_start=lambda trainer, _: paths.append(os.path.basename(trainer.ckpt_path)))
+    requeue(strategy, folder, callbacks=[Checkpoint(every_n_steps=2), note], signalled_in=math.inf)
+    return paths
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(2, "hpc_ckpt_1.ckpt"), (4, "checkpoint_4.ckpt")])
+def test_the_later_of_the_requeues_checkpoint_and_the_callbacks_is_resumed(run, kept, expected, tmp_path):
+    (tmp_path / "scontrol").write_text("#!/bin/sh\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    run(requeue, "stoke_ddp", tmp_path, callbacks=[Checkpoint(every_n_steps=2)])
+    for path in Checkpoint(tmp_path / "checkpoints").all_checkpoints()[kept // 2 :]:
+        os.remove(path)
+    assert run(start_of_the_next_job, "stoke_ddp", tmp_path) == [[expected]] * 2
 
 
 def validate_by_the_clock(strategy):

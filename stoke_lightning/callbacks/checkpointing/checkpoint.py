@@ -79,10 +79,13 @@ class Checkpoint(ModelCheckpoint):
         """The last of `all_checkpoints` that is whole. It warns of each one that it passes over."""
         return self._latest(Peers())
 
-    def _latest(self, peers: Peers) -> str | None:
-        """The ranks share the reading."""
+    def _latest(self, peers: Peers, after_step: int | None = None) -> str | None:
+        """The ranks share the reading. With `after_step`, the caller has a checkpoint of that step to fall back on."""
         errors = []
         for path in reversed(peers.first(self.all_checkpoints)):
+            match = self._pattern.fullmatch(os.path.basename(path))
+            if after_step is not None and match and int(match["step"]) <= after_step:
+                break
             try:
                 peers.each(partial(check_checkpoint, path, peers.rank, peers.size))
                 return path
@@ -90,7 +93,7 @@ class Checkpoint(ModelCheckpoint):
                 errors.append(error)
                 if peers.rank == 0:
                     warnings.warn(f"{error} An earlier one is taken.", stacklevel=2)
-        if errors:
+        if errors and after_step is None:
             raise ValueError(f"{errors[0]} No earlier one is whole. To start anew, remove them or pass resume=False.")
         return None
 
@@ -107,7 +110,7 @@ class Checkpoint(ModelCheckpoint):
             load_loosely(trainer)
         # A Trainer that has trained goes on from where it is.
         if stage == "fit" and self.resume and not _is_trial(trainer) and trainer.global_step == 0:
-            load_by_default(trainer, lambda: self._latest(peers_of(trainer)))
+            load_by_default(trainer, lambda step: self._latest(peers_of(trainer), step), partial(peers_of, trainer))
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"count": self._count}

@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, RequestKind
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.trainer.checkpoint_io import saving_at_once
 from stoke_lightning.trainer.patches import Patch
 
 PADDING_ADVICE = (
@@ -168,7 +169,9 @@ class RankLockstep(Lockstep):
         if requeue:
             self._requeue = False
             cluster = trainer._accelerator_connector.cluster_environment
-            self._save_and_requeue(getattr(cluster, "requeue_signal", signal.SIGUSR1), None)  # type: ignore[arg-type]
+            number = getattr(cluster, "requeue_signal", signal.SIGUSR1)
+            with saving_at_once(trainer.strategy.checkpoint_io):  # SLURM ends the job soon after
+                self._save_and_requeue(number, None)  # type: ignore[arg-type]
         self._stop_if(signalled)
         return agreed
 
