@@ -4,9 +4,11 @@ READY := .venv/.ready
 BENCH_READY := .venv/.bench-ready
 OFFLINE := build/offline
 XLA_ENV := .venv-xla
+CLUSTER_ENV := .venv-cluster
+SERVERS := build/cluster
 
 .PHONY: setup horovod demo test lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: test-sharding test-device test-torch setup-xla test-xla test-install
+.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-install
 
 setup: $(READY)
 
@@ -55,6 +57,32 @@ test-xla: $(if $(XLA_PYTHON),,setup-xla)
 	TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v4-8 PJRT_DEVICE=CPU \
 	$(or $(XLA_PYTHON),LD_LIBRARY_PATH="$(CURDIR)/$(XLA_ENV)/lib" $(XLA_ENV)/bin/python) \
 		-m pytest -p tests.xla.early --all-variants tests/xla $(ON_OLDEST_TORCH) $(ARGS)
+
+# conda-forge's SLURM cannot use munge. Debian's is unpacked and not installed, so that the system gets no service.
+$(SERVERS)/.ready:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba (CONTRIBUTING.md)."; exit 1; }
+	rm -rf $(SERVERS) && mkdir -p $(SERVERS)/debian
+	micromamba create -y -q -p "$(CURDIR)/$(SERVERS)/conda" --override-channels -c conda-forge seaweedfs openmpi
+	apt-cache show slurmd >/dev/null 2>&1 || apt-get update -qq
+	cd $(SERVERS)/debian && apt-get download -qq slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 \
+		libhwloc15 liblua5.1-0 && for package in *.deb; do dpkg -x $$package . && rm $$package || exit 1; done
+	touch $@
+
+# It adds to the packages of .venv and leaves them as they are: s3fs and datasets each pin fsspec.
+# mpi4py lies apart, since every Trainer that can import it starts MPI.
+$(CLUSTER_ENV)/.ready: $(READY)
+	$(BIN)/python -m venv --without-pip $(CLUSTER_ENV)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(CLUSTER_ENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(CLUSTER_ENV)/bin/python -m pip install -q $(PIP_ARGS) -c constraints.txt s3fs datasets
+	$(CLUSTER_ENV)/bin/python -m pip install -q $(PIP_ARGS) --upgrade --target $(CLUSTER_ENV)/mpi mpi4py
+	touch $@
+
+# The tests start and stop the servers. srun and torch's store listen on every interface, so loopback is the only one.
+# With 127.0.0.1 as its only address, glibc would tell SLURM that the machine has no IPv4.
+test-cluster: $(SERVERS)/.ready $(CLUSTER_ENV)/.ready
+	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$$@"' sh \
+		$(CLUSTER_ENV)/bin/python -m pytest --all-variants tests/cluster $(ARGS)
 
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)

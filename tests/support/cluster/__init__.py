@@ -1,0 +1,1 @@
+"""Real servers for tests/cluster, from what `make test-cluster` has installed."""
