@@ -1,5 +1,6 @@
 """Changing an object, a class or the environment for a while."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -42,6 +43,7 @@ class _Wrapped:
         self._attributes, self._name, self._original = vars(instance), name, getattr(instance, name)
         self._before = self._attributes.get(name, _MISSING)
         self._wrapper: Callable[..., Any] | None = wrapper
+        self.__wrapped__ = inspect.unwrap(self._original)  # by which Lightning tells whether a hook is overridden
         self._attributes[name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
