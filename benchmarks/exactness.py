@@ -29,7 +29,7 @@ def main():
                 group = groups[1 if strategy == "stoke_single" else 2]
                 for recipe in RECIPES.values():
                     state = group(fit, strategy, precision, recipe)[0]
-                    errors.append(reference_for(recipe, precision, group.size).error(state))
+                    errors.append(reference_for(recipe, precision, group.size).overall_error(state))
             print_row(f"`{precision}`", f"{max(errors):.1e}")
     finally:
         for group in groups.values():

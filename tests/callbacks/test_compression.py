@@ -16,7 +16,7 @@ from tests.support.callbacks.compression import (
 )
 from tests.support.models import gan as manual
 from tests.support.models.two_optimizers import Gan, step_two
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot
 from tests.support.training import SHARDED, Model, assert_identical, assert_matches, make_trainer
 
 
@@ -34,6 +34,7 @@ def stop_early(strategy, path):
     trainer.save_checkpoint(path)
 
 
+@pytest.mark.filterwarnings("ignore:The rest of this epoch may repeat or miss samples")
 def test_a_resume_under_another_strategy_and_world_size(ranks, tmp_path):
     ranks(2)(stop_early, "stoke_oss_sddp", tmp_path / "a.ckpt")
     assert_as_plain(ranks(3)(compress, "stoke_fsdp", resume=tmp_path / "a.ckpt"))
@@ -77,7 +78,7 @@ def test_each_forward_of_a_manual_step_uses_the_latest_update(run, strategy):
         optimizer.zero_grad()
         loss(type("Low", (), {key: through(gan[key], plan) for key, plan in plans.items()}), rows).backward()
         optimizer.step()
-    assert_matches(Reference(start, snapshot(gan), {}, [], [], [], []), run(compress_a_gan, strategy))
+    assert_matches(between(start, snapshot(gan)), run(compress_a_gan, strategy))
 
 
 def test_norms_that_are_taken_at_a_clip_by_hand_are_those_of_the_masters():

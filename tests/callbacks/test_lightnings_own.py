@@ -17,7 +17,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
-from tests.support.oracle import Net, Recipe, Reference, snapshot, train
+from tests.support.oracle import Net, Recipe, between, snapshot, train
 from tests.support.training import STRATEGIES, Model, assert_matches, fit, make_trainer
 
 
@@ -27,7 +27,7 @@ def stock(function, *args):
 
 
 def ending_at(state, start=None):
-    return Reference(start or snapshot(Net()), state, {}, [], [], [], [])
+    return between(start or snapshot(Net()), state)
 
 
 class Summary(ModelSummary):
@@ -80,6 +80,7 @@ def finetuned(strategy, precision):
     return {key: value for key, value in state.items() if key != "spare"}
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_finetuning_adds_a_group(run, strategy, precision):

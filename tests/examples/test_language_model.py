@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support.examples import as_a_clone, commands, execute
-from tests.support.oracle import FP32, distance, snapshot
+from tests.support.oracle import FP32, between, snapshot
+from tests.support.training import assert_matches
 
 WORDS = ["<end>", "You", "may", "copy", "and", "share", "this", "work", "as", "it", "is"]
 
@@ -62,7 +63,7 @@ def test_fit_stop_resume_export_and_generate(ranks, tmp_path):
     ranks(1)(execute, tmp_path, *with_a_trainer[2], *tiny, *whole, *alone)
     saved = torch.load(tmp_path / "whole/checkpoints/checkpoint_20.ckpt")["state_dict"]
     straight = {key.removeprefix("model."): value for key, value in saved.items()}
-    assert distance(snapshot(exported), straight) < FP32 * distance(snapshot(start), straight)
+    assert_matches(between(snapshot(start), straight), [snapshot(exported)])
 
 
 def samples(path, **settings):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot, train
 from tests.support.training import (
     OSS,
     SHARDED_TENSORS,
@@ -93,7 +93,7 @@ def test_an_optimizer_that_reads_the_loss_gets_that_of_all_ranks(run):
         loss = loss_of(net, batch)
         loss.backward()
         optimizer.step(lambda loss=loss: loss)
-    assert_matches(Reference(start, snapshot(net), {}, [], [], [], []), run(fit, "stoke_ddp", model=ReadsTheLoss))
+    assert_matches(between(start, snapshot(net)), run(fit, "stoke_ddp", model=ReadsTheLoss))
 
 
 class AssignsGradients(Model):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import StatusReport, WeightEMA
 from tests.support.models.variations import Unfreezes, unfreeze
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
     DISTRIBUTED,
@@ -198,6 +198,7 @@ def test_edits_of_gradients_and_weights_reach_the_masters(run, strategy, precisi
     assert_matches(reference, run(fit, strategy, precision, model=EditsInPlace), precision)
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_unfreezing_and_freezing_during_a_fit(run, strategy, precision):
@@ -248,7 +249,7 @@ def test_muon_gets_whole_tensors(run, strategy):
         loss_of(module.net, batch).backward()
         optimizer.step()
     states = run(fit, strategy, None, Recipe(batches=3, epochs=1), model=UsesMuon)
-    assert_matches(Reference(start, snapshot(module.net), {}, [], [], [], []), states, "stoke_bf16")
+    assert_matches(between(start, snapshot(module.net)), states, "stoke_bf16")
 
 
 class StrayParameter(Model):

@@ -12,7 +12,7 @@ import stoke_lightning as stoke
 from tests.support import scripts
 from tests.support.examples import EXAMPLES, as_a_clone, commands, execute
 from tests.support.logs import printed
-from tests.support.oracle import FP32, Net, distance, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, between, global_batches, loss_of, snapshot, train
 from tests.support.ranks import free_port, rank
 from tests.support.runs.own_loop import ADAM, BACKENDS, SGD, cross_entropy, evaluate, loop, make, my_rows, train_on
 from tests.support.snippets import run_page
@@ -210,7 +210,7 @@ def test_the_example_resumes_under_other_flags(ranks, tmp_path):
     last = "stoke-sums-backward-step-96.pt"
     paths = (resume[-1], f"straight/{last}", f"runs/own_loop/{last}")
     start, straight, resumed = (torch.load(tmp_path / path)["state_dict"] for path in paths)
-    assert distance(straight, resumed) < FP32 * distance(start, straight)
+    assert_matches(between(start, straight), [resumed])
 
 
 def run_the_script_of_the_docs(folder):

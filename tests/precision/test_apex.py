@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeApexPrecision
-from tests.support.oracle import Recipe, Reference, snapshot, train
+from tests.support.oracle import Recipe, between, snapshot, train
 from tests.support.training import STRATEGIES, Model, assert_matches, fit, make_trainer
 
 F16, F32, F64 = torch.float16, torch.float32, torch.float64
@@ -233,4 +233,4 @@ def test_an_lstm_trains_in_fp16_on_cpu(precision):
     plain.training_step(batch).backward()
     plain.configure_optimizers().step()
     make_trainer("stoke_single", precision, max_epochs=1).fit(model, DataLoader([batch], batch_size=None))
-    assert_matches(Reference(start, snapshot(plain), {}, [], [], [], []), [snapshot(model)], precision)
+    assert_matches(between(start, snapshot(plain)), [snapshot(model)], precision)

@@ -148,7 +148,7 @@ def fail_then_fit(strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_after_an_exception_the_module_is_plain_and_keeps_its_progress(run, strategy):
     for state in run(fail_then_fit, strategy):
-        assert train(Recipe(batches=6, epochs=1), skip={3, 4, 5}).error(state) < tolerance("stoke_apex_o2")
+        assert_matches(train(Recipe(batches=6, epochs=1), skip={3, 4, 5}), [state], "stoke_apex_o2")
 
 
 @pytest.mark.parametrize("settings", [{}, {"reduce_buffer_size": 1000}, None])

@@ -70,7 +70,7 @@ def test_adamw_with_its_default_eps(ranks, run, strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_clipping_by_value_and_by_any_norm(run, strategy, clip_by, clip, precision):
     recipe = Recipe(clip=clip, clip_by=clip_by)
-    assert train(recipe).error(train(Recipe()).end) > 0.3, "the clip must be active"
+    assert train(recipe).overall_error(train(Recipe()).end) > 0.3, "the clip must be active"
     assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from stoke_lightning import StokePipeStrategy
 from stoke_lightning.engines.pipe.layout import even_balance
-from tests.support.oracle import FP32, distance, snapshot, train
+from tests.support.oracle import between, distance, snapshot, train
 from tests.support.runs.one_process import SHORT, on_two
 from tests.support.training import Model, assert_matches
 
@@ -47,7 +47,7 @@ def assert_as_a_plain_loop(model, batches=BATCHES, step=None, **settings):
         optimizer.zero_grad()
         (step or type(twin).training_step)(twin, batch).backward()
         optimizer.step()
-    assert distance(fit(model, batches, **settings), snapshot(twin)) < FP32 * distance(start, snapshot(twin))
+    assert_matches(between(start, snapshot(twin)), [fit(model, batches, **settings)])
 
 
 def linears(count):

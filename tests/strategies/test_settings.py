@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning import StokeOSSSDDPStrategy
 from tests.support.models.variations import Unfreezes, differs_by_rank, unfreeze
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot, train
 from tests.support.ranks import rank
 from tests.support.runs.settings import WINDOWS, compare, rounding
 from tests.support.training import (
@@ -156,7 +156,7 @@ def test_unused_parameters(run, strategy, settings, precision, finds):
             optimizer.zero_grad()
     settings = {**settings, "find_unused_parameters": finds}
     states = run(fit, strategy, precision, Recipe(epochs=1, accumulate=2), model=Branches, settings=settings)
-    assert_matches(Reference(start, snapshot(net), {}, [], [], [], []), states, precision)
+    assert_matches(between(start, snapshot(net)), states, precision)
     assert torch.equal(states[0]["never"], start["never"])
 
 

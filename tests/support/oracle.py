@@ -1,13 +1,18 @@
 """The reference: one plain PyTorch process. It uses neither Lightning nor the package."""
 
+import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 
 GLOBAL_BATCH = 12
 FP32, HALF = 1e-4, 1e-2
+# Of a tensor's size: fp32 cannot resolve less, however little training has moved it.
+RESOLUTION = 2.0**-22
 
 
 class Net(nn.Module):
@@ -90,16 +95,54 @@ class Reference:
     weights: list
     rates: list
     gradients: list
+    # `again(**arguments)` runs the same loop with other values of `train`'s `dtype`, `autocast` or `parts`.
+    again: Callable | None = None
+
+    def overall_error(self, state):
+        """The distance from the reference over all tensors, as a share of the distance that training moved them."""
+        return distance(state, self.end) / distance(self.start, self.end)
+
+    def errors(self, state):
+        """The same for each tensor by itself. It is infinite where an integer or one that did not move differs."""
+        assert list(state) == list(self.end)
+        noise = RESOLUTION * distance(self.start, self.end)
+        return {key: _share(self.start[key], end, state[key], noise) for key, end in self.end.items()}
 
     def error(self, state):
-        """The distance from the reference, as a share of the distance that training moved it."""
-        return distance(state, self.end) / distance(self.start, self.end)
+        """The largest of them all."""
+        return max(self.overall_error(state), *self.errors(state).values())
+
+
+def _share(start, end, found, noise):
+    if found.shape != end.shape:
+        return math.inf
+    if not _is_inexact(end):
+        return 0.0 if torch.equal(found, end) else math.inf
+    if torch.equal(start, end) and torch.equal(found.to(end.dtype), end):  # a half-precision loop rounds all it has
+        return 0.0
+    beyond, moved = apart(found, end) - RESOLUTION * apart(end, torch.zeros(())), apart(start, end)
+    # Where the true gradient is 0, as for a bias in front of a softmax, rounding alone moves a tensor.
+    if beyond <= 0 or (0 < moved <= noise and beyond <= noise):
+        return 0.0
+    return beyond / moved if moved and math.isfinite(beyond) else math.inf
+
+
+def _is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def apart(first, second):
+    return float((first.to(torch.promote_types(first.dtype, torch.float64)) - second).norm())
 
 
 def distance(first, second):
     assert list(first) == list(second)
-    keys = [key for key in first if first[key].is_floating_point()]
-    return math.sqrt(sum(float((first[key].double() - second[key].double()).square().sum()) for key in keys))
+    return math.hypot(*(apart(first[key], second[key]) for key in first if _is_inexact(first[key])))
+
+
+def between(start, end, again=None):
+    """The reference of a run that `train` has not made."""
+    return Reference(start, end, {}, [], [], [], [], again)
 
 
 def snapshot(module):
@@ -119,11 +162,13 @@ def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, aut
     `parts` splits each batch and averages the gradients of the parts. That is the same maths, but rounds differently,
     which matters when the weights themselves are in half precision.
     """
+    same = {"dtype": dtype, "skip": skip, "before_batch": before_batch, "autocast": autocast, "parts": parts}
+    again = partial(_train_a_copy, recipe, copy.deepcopy(net), **same)
     net = (net or Net(recipe.batchnorm)).to(dtype)
     optimizer = recipe.make_optimizer(net)
     windows = math.ceil(recipe.batches / recipe.accumulate)
     scheduler = recipe.make_scheduler(optimizer, windows * recipe.epochs) if recipe.one_cycle else None
-    result = Reference(snapshot(net), {}, {}, [], [], [], [])
+    result = Reference(snapshot(net), {}, {}, [], [], [], [], again)
     step, totals = 0, [{} for _ in range(parts)]
     for _ in range(recipe.epochs):
         for index, (tokens, features, labels) in enumerate(global_batches(recipe.batches, recipe.equal_parts), start=1):
@@ -146,6 +191,8 @@ def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, aut
                 result.gradients.append([p.grad.clone() for p in net.parameters() if p.grad is not None])
                 if recipe.clip and recipe.clip_by == "value":
                     nn.utils.clip_grad_value_(net.parameters(), recipe.clip)
+                elif recipe.clip and dtype.itemsize > 2:
+                    nn.utils.clip_grad_norm_(params, recipe.clip, recipe.clip_by)
                 elif recipe.clip:
                     clip_by_norm([p.grad for p in params], recipe.clip, recipe.clip_by)
                 result.rates.append([group["lr"] for group in optimizer.param_groups])
@@ -157,3 +204,7 @@ def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, aut
             step += 1
     result.end, result.optimizer = snapshot(net), optimizer.state_dict()
     return result
+
+
+def _train_a_copy(recipe, net, **arguments):
+    return train(recipe, net=copy.deepcopy(net), **arguments)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import stoke_lightning as stoke
 from stoke_lightning.sharding.tensor import ShardedTensor
-from tests.support.oracle import FP32, HALF, Net, Recipe, global_batches, loss_of, snapshot
+from tests.support.oracle import FP32, HALF, Net, Recipe, apart, between, global_batches, loss_of, snapshot
 from tests.support.ranks import accelerator_name, rank, world_size
 
 CLASSES = {
@@ -31,6 +31,8 @@ ZERO = [f"stoke_deepspeed_zero{stage}" for stage in (1, 2, 3)]
 SHARDED = [*OSS, *FSDP, *ZERO]
 SHARDED_TENSORS = [*FSDP, *ZERO]
 SHARDED_WEIGHTS = [*FSDP, "stoke_deepspeed_zero3"]
+# See `assert_matches`.
+ROUNDING = 2
 
 
 def pairs(strategies, precisions, also):
@@ -137,9 +139,32 @@ def assert_identical(*states):
 
 
 def assert_matches(reference, states, precision=None):
-    """Every rank has the same weights, and they are the reference's."""
+    """Every rank has the same weights, and each tensor is the reference's, as are all of them together.
+
+    In half precision, rounding alone takes a plain loop's small tensors beyond the tolerance. Such a tensor may end up
+    to `ROUNDING` times as far from the reference as it does there.
+    """
     assert_identical(*states)
-    assert reference.error(states[0]) < tolerance(precision)
+    state, limit = states[0], tolerance(precision)
+    assert reference.overall_error(state) < limit
+    wrong = {key: error for key, error in reference.errors(state).items() if not error < limit}
+    if wrong and limit == HALF and reference.again:
+        first, second = _two_roundings(reference, precision)
+        assert between(reference.start, first).overall_error(second) < ROUNDING * HALF, "that is not rounding alone"
+        for key in list(wrong):
+            if apart(state[key], reference.end[key]) <= ROUNDING * apart(first[key], second[key]):
+                del wrong[key]
+    assert not wrong, f"errors beyond {limit}, as a share of the distance that training moved each tensor: {wrong}"
+
+
+def _two_roundings(reference, precision):
+    """The ends of two plain loops, which differ in rounding as the reference and a run in this precision may."""
+    half = torch.bfloat16 if "bf16" in precision else torch.float16
+    if any(value.dtype == half for value in reference.end.values()):
+        return reference.again(parts=1).end, reference.again(parts=2).end
+    if precision.lower().endswith(("-true", "o3")):
+        return reference.again().end, reference.again(dtype=half).end
+    return reference.again().end, reference.again(autocast=half).end
 
 
 def held_of(tensor):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassAccuracy
 
 import stoke_lightning as stoke
-from tests.support.oracle import FP32, Net, Recipe, distance, global_batches, loss_of, snapshot, train
+from tests.support.oracle import FP32, Net, Recipe, between, global_batches, loss_of, snapshot, train
 from tests.support.runs.xla import Hooks, fit, xla_trainer
 from tests.support.training import Model, assert_identical, assert_matches
 
@@ -38,7 +38,7 @@ def test_the_oracles_weights(xla, precision, recipe):
     for state in xla(fit, precision, recipe, limit_val_batches=0):
         assert_matches(reference, [state], precision)
         assert state["head.weight"].dtype == dtype
-        assert "bf16" not in str(precision) or reference.error(state) > FP32, "bf16 must have been used"
+        assert "bf16" not in str(precision) or reference.overall_error(state) > FP32, "bf16 must have been used"
 
 
 class Reporting(Model):
@@ -125,7 +125,7 @@ def test_each_device_computes_its_rows_and_any_batch_size_is_right(xla):
         plain.training_step(batch).backward()
         optimizer.step()
     ((state, parts),) = xla(_fit_unevenly, devices=[2])
-    assert distance(state, snapshot(plain.net)) < FP32 * distance(start, snapshot(plain.net))
+    assert_matches(between(start, snapshot(plain.net)), [state])
     for by_device, whole in zip(parts, wanted, strict=True):
         torch.testing.assert_close(by_device, {"CPU:0": whole[:6], "CPU:1": whole[6:]})
 

@@ -5,7 +5,7 @@ import torch
 
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import WeightCompression
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot
 from tests.support.training import Model, assert_identical, assert_matches, make_trainer
 
 RECIPE = Recipe(batches=4, accumulate=2, clip=0.5)
@@ -47,7 +47,7 @@ def plain():
             optimizer.step()
             optimizer.zero_grad()
     validated = loss_of(through(net, PLAN), global_batches(1)[0]).item()
-    return Reference(start, snapshot(net), {}, [], [], [], []), validated
+    return between(start, snapshot(net)), validated
 
 
 class LooksInValidation(Model):

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from stoke_lightning.callbacks import LogSparsity, SelectiveGrad, Sparsity
-from tests.support.oracle import Net, Recipe, Reference, global_batches, loss_of, snapshot
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot
 from tests.support.training import Model, assert_identical, assert_matches, make_trainer
 
 RECIPE = Recipe("AdamW", batches=4, clip=0.5)
@@ -65,7 +65,7 @@ def plain():
             masks[RIGL] = top(flat[RIGL], kept - moved, masks[RIGL]) | top(dense, moved, ~masks[RIGL])
         enforce()
     masks = {f"net.{name}": mask.view(params[name].shape) for name, mask in masks.items()}
-    return Reference(start, snapshot(net), {}, [], [], [], []), masks
+    return between(start, snapshot(net)), masks
 
 
 def masks_of(callbacks):

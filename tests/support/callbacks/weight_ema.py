@@ -1,6 +1,6 @@
 """The average of a plain loop's weights."""
 
-from tests.support.oracle import Net, Reference, global_batches, loss_of
+from tests.support.oracle import Net, between, global_batches, loss_of
 
 
 def averaged(reference, decays):
@@ -8,7 +8,8 @@ def averaged(reference, decays):
     average = reference.start
     for decay, weights in zip(decays, reference.weights[-len(decays) :], strict=True):
         average = {key: decay * average[key] + (1 - decay) * value for key, value in weights.items()}
-    return Reference(reference.start, average, {}, [], [], [], [])
+    again = reference.again and (lambda **arguments: averaged(reference.again(**arguments), decays))
+    return between(reference.start, average, again)
 
 
 def loss_with(state):

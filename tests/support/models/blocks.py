@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.support.oracle import Reference, snapshot
+from tests.support.oracle import between, snapshot
 from tests.support.ranks import rank
 
 STEPS = 6
@@ -69,7 +69,7 @@ def train_plainly(net, dtype=torch.bfloat16, parts=2, device="cpu"):
                 param.grad /= parts
         optimizer.step()
         optimizer.zero_grad()
-    return Reference(start, snapshot(net), {}, [], [], [], [])
+    return between(start, snapshot(net))
 
 
 class BlocksModel(L.LightningModule):

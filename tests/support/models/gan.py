@@ -6,7 +6,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from tests.support.oracle import Reference, global_batches, snapshot
+from tests.support.oracle import between, global_batches, snapshot
 from tests.support.training import make_trainer, my_batches
 
 BATCHES = 6
@@ -117,11 +117,12 @@ class PlainLoop:
         yield
         self.gan.requires_grad_(True)
 
-    def train(self, routine):
+    def train(self, routine, autocast=None):
         start, optimizers = snapshot(self.gan), make_optimizers(self.gan)
         for index, (_, rows, _) in enumerate(global_batches(BATCHES)):
-            routine(self, self.gan, rows, index, optimizers)
-        return Reference(start, snapshot(self.gan), {}, [], [], [], [])
+            with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
+                routine(self, self.gan, rows, index, optimizers)
+        return between(start, snapshot(self.gan), lambda **arguments: PlainLoop().train(routine, **arguments))
 
 
 class Manual(L.LightningModule):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.oracle import Recipe, Reference, global_batches, snapshot
+from tests.support.oracle import Recipe, between, global_batches, snapshot
 from tests.support.training import (
     make_trainer,
     my_batches,
@@ -138,7 +138,7 @@ def plain_loop(loss):
         if index % 2:
             optimizer.step()
             optimizer.zero_grad()
-    return Reference(start, snapshot(net), {}, [], [], [], [])
+    return between(start, snapshot(net))
 
 
 class Stacked(L.LightningModule):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.support.oracle import Recipe, global_batches, loss_of, snapshot, train
+from tests.support.oracle import Net, Recipe, between, global_batches, loss_of, snapshot
 from tests.support.ranks import rank, world_size
 from tests.support.training import (
     Model,
@@ -65,7 +65,7 @@ def untie_and_make_sparse(net):
 
 def plain_sparse_loop():
     model = Sparse(Recipe())
-    reference, optimizer = train(Recipe(epochs=0)), model.configure_optimizers()
+    reference, optimizer = between(snapshot(Net()), {}), model.configure_optimizers()
     for batch in global_batches(6) * 2:
         optimizer.zero_grad()
         loss_of(model.net, batch).backward()
