@@ -9,7 +9,7 @@ collect_ignore = ["xla"]  # `make test-xla` names that folder
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import gpu, variants, warm  # noqa: E402
+from tests.support import gpu, variants, warm, warned  # noqa: E402
 from tests.support.ranks import RankGroup  # noqa: E402
 
 # As the ranks. Half-precision kernels round differently with the number of threads, and the oracle runs here.
@@ -69,3 +69,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device, or `make test-device`")
     if item.get_closest_marker("cuda") and gpu.SIMULATED:
         pytest.skip("measures CUDA itself")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup():
+    with warned.none_unexpected():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with warned.none_unexpected():
+        return (yield)

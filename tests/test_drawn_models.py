@@ -89,6 +89,7 @@ def fit_drawn(strategy, seed):
     return snapshot(draw.net)
 
 
+@pytest.mark.filterwarnings("ignore:Ranks have different numbers of batches")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_drawn_models_reach_the_plain_loops_weights(run, strategy):
     first = 1000 * STRATEGIES.index(strategy)

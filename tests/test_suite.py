@@ -1,15 +1,53 @@
 """The suite's own tools: each must be able to fail a test."""
 
 import ast
+import os
+import warnings
 from itertools import product
 
 import pytest
+import torch
 
+from tests.support import warned
+from tests.support.oracle import FP32, Recipe, train
+from tests.support.ranks import rank
 from tests.support.scripts import ROOT
-from tests.support.training import STRATEGIES
+from tests.support.training import STRATEGIES, assert_matches, tolerance
 from tests.support.variants import FAMILIES, cover
 
 FAMILY_OF = {strategy: family for family, members in FAMILIES.items() for strategy in members}
+
+
+@pytest.mark.parametrize(("precision", "factor"), [(None, 1 + 3 * FP32), ("stoke_amp", 1.02), ("stoke_bf16", 1.02)])
+def test_a_wrong_bias_fails_where_one_norm_over_the_model_hides_it(precision, factor):
+    reference, key = train(Recipe()), "features.bias"
+    state = reference.end | {key: torch.lerp(reference.start[key], reference.end[key], factor)}
+    assert reference.overall_error(state) < tolerance(precision)
+    with pytest.raises(AssertionError, match=key):
+        assert_matches(reference, [state], precision)
+
+
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+@pytest.mark.parametrize(
+    ("key", "change"), [("hidden.0.bias", 1e-6), ("shift", 1e-6), ("norm.num_batches_tracked", 1)], ids=str
+)
+def test_a_change_of_a_frozen_weight_a_buffer_or_a_count_fails(key, change, precision):
+    reference = train(Recipe(batchnorm=True))
+    with pytest.raises(AssertionError, match=key):
+        assert_matches(reference, [reference.end | {key: reference.end[key] + change}], precision)
+
+
+def warn_on_the_last_rank():
+    if rank() == 1:
+        warnings.warn("from a rank", RuntimeWarning, stacklevel=1)
+    return os.getpid()
+
+
+def test_a_warning_on_a_rank_fails_the_test_unless_it_is_expected(ranks):
+    with pytest.warns(RuntimeWarning, match="from a rank"):
+        processes = ranks(2)(warn_on_the_last_rank)
+    with pytest.raises(pytest.fail.Exception, match="RuntimeWarning: from a rank"), warned.none_unexpected():
+        assert ranks(2)(warn_on_the_last_rank) == processes
 
 
 def chosen_of(by, **values):

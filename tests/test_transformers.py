@@ -117,6 +117,7 @@ def test_units_by_class_name(run, strategy):
     assert list(units[0]) == ["", "model.model.layers.0.mlp", "model.model.layers.1.mlp"]
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("build", [lora, reentrant_lora])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_lora_on_a_frozen_base_with_gradient_checkpointing(run, strategy, build):

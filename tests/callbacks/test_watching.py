@@ -186,6 +186,7 @@ def fail_later(strategy, fault, folder):
     assert model.net.head.weight.shape == (11, 13)
 
 
+@pytest.mark.filterwarnings("ignore:save_on_exception saves nothing")
 @pytest.mark.parametrize(("fault", "saved"), [(math.nan, 0), (1.0, 1)])
 def test_an_error_before_the_check_saves_only_good_weights(ranks, fault, saved, tmp_path):
     ranks(2)(fail_later, "stoke_fsdp", fault, tmp_path)
@@ -235,6 +236,7 @@ def measure(strategy):
     return values, trainer.test(model, verbose=False)[0], (model.trained.update_count, model.best.update_count)
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 @pytest.mark.parametrize("strategy", ["auto", "ddp", "stoke_horovod", *SHARDED])
 def test_the_metrics_that_evaluation_updates_are_logged_and_reset(run, strategy):
     net, (tokens, features, labels) = Net(), global_batches(1)[0]

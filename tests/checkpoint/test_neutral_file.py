@@ -249,6 +249,7 @@ def test_a_newer_format_is_refused_with_the_files_name(tmp_path):
         resume("stoke_single", None, tmp_path / "future.ckpt")
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 def test_pickled_objects_load_only_when_the_user_opts_out(tmp_path):
     torch.save(torch.load(FIXTURES / "version1.ckpt") | {"object": Recipe()}, tmp_path / "a.ckpt")
     trainer = L.Trainer(strategy="stoke_single", accelerator="cpu", logger=False, enable_progress_bar=False)
@@ -270,6 +271,7 @@ class Renamed(Model):
         checkpoint["state_dict"] = {f"body.{key}": value for key, value in net_state(checkpoint).items()}
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 def test_renamed_parameters_take_the_state_in_order():
     model = Renamed(RECIPE, seed=5)
     with pytest.warns(UserWarning, match=r"state of \['net.*is loaded, in that order, for \['body"):
@@ -282,6 +284,7 @@ class ForgetsMoments(Model):
         checkpoint["optimizer_states"] = []
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 def test_an_emptied_list_of_optimizer_states_gives_fresh_optimizers():
     trainer = make_trainer("stoke_single", recipe=RECIPE)
     trainer.fit(ForgetsMoments(RECIPE), ckpt_path=FIXTURES / "version1.ckpt")

@@ -95,6 +95,7 @@ def test_the_leanest_of_the_fastest_is_recommended():
     assert recommend([Point("fast", 9, 100), Point("close", 5, 96), Point("lean", 1, 90)]).name == "close"
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 def test_predict_and_the_other_exports(stoke, project):
     folder = '{"class_path": "stoke_lightning.StokeCheckpointIO", "init_args": {"format": "folder"}}'
     assert (

@@ -35,16 +35,19 @@ def check(results, sizes):
         assert sorted(value for batch in batches for value in batch) == its
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_sample_counts_once_also_where_a_rank_gets_none(run, strategy):
     check(run(evaluate, strategy, (1, 5, 1)), (1, 5, 1))
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_a_rank_without_batches_keeps_serving_the_others_all_gathers(run, strategy):
     check(run(evaluate, strategy, (5, 1), {"gather_weights": False}), (5, 1))
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 @pytest.mark.parametrize(("strategy", "size"), [("stoke_ddp", 5), ("stoke_ddp", 1), ("stoke_fsdp", 2)])
 def test_one_loader_on_three_ranks(ranks, strategy, size):
     check(ranks(3)(evaluate, strategy, (size,)), (size,))
@@ -69,6 +72,7 @@ def validate(strategy, model, *args, **arguments):
     return make_trainer(strategy, use_distributed_sampler=True, **arguments).validate(model(*args), verbose=False)[0]
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 def test_a_metric_of_lists_on_a_rank_without_samples(run):
     assert run(validate, "stoke_ddp", Ranked) == [{"auroc": 0.5}] * 2
 
@@ -86,6 +90,7 @@ def validate_a_stream(strategy):
     return make_trainer(strategy).validate(Counts([5]), DataLoader(Stream(), 2), verbose=False)[0]
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method of metric .* was called before")
 def test_a_stream_that_is_empty_on_rank_zero(run):
     for row in run(validate_a_stream, "stoke_fsdp"):
         assert (row["metric"], row["plain"], row["count"]) == (2, 2, 5)

@@ -29,6 +29,7 @@ def in_fp64(tmp_path_factory):
     return cache(lambda *flags: fit_digits(tmp_path_factory.mktemp("fp64"), "single", *flags))
 
 
+@pytest.mark.filterwarnings("ignore:The config's optimizer replaces")
 @pytest.mark.parametrize("overlay", [name for name in OVERLAYS if name != "xla"])
 def test_each_overlay_has_the_losses_of_one_device(ranks, in_fp64, overlay, tmp_path):
     if overlay == "single":

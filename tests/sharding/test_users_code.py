@@ -27,6 +27,7 @@ from tests.support.users.code import (
 from tests.support.users.modules import PROBE, User, assert_as_in_one_process, fit_user
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.parametrize("kind", USERS)
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_as_in_one_process(run, strategy, kind):

@@ -77,6 +77,7 @@ def test_cpu_offload(run, strategy, recipe, precision):
     check(run, strategy, settings, expected, precision, recipe)
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
 @pytest.mark.parametrize("strategy", ZERO)
 def test_offloading_resumes_and_serves_manual_optimization(run, strategy):
     settings = {"offload_optimizer": "cpu"}
@@ -138,6 +139,7 @@ def fit_from_file(strategy, path):
     return snapshot(model.net), trainer.strategy.strategy_name, trainer.scaler.get_scale(), lines
 
 
+@pytest.mark.filterwarnings("ignore:These keys of the DeepSpeed config have no effect.*allgather_partitions.$")
 def test_a_json_config(run, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(CONFIG))
     states, names, scales, lines = zip(*run(fit_from_file, "stoke_deepspeed", tmp_path / "ds.json"), strict=True)
@@ -146,6 +148,7 @@ def test_a_json_config(run, tmp_path):
     assert lines == ([f"step={step}, lr=[0.1, 0.1]" for step in (4, 8, 12)], [])
 
 
+@pytest.mark.filterwarnings("ignore:These keys of the DeepSpeed config have no effect.*allgather_partitions.$")
 @pytest.mark.parametrize(
     "save",
     [

@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import pytest
 
-from tests.support import warm
+from tests.support import warm, warned
 
 TIMEOUT = float(os.environ.get("RANK_TIMEOUT", 90))
 
@@ -31,7 +31,7 @@ class RankGroup:
         self.processes, self.pipes = [], []
 
     def __call__(self, function, *args, **kwargs):
-        """Call a module-level function on every rank, and return the results in rank order."""
+        """Call a module-level function on every rank, and return the results in rank order. Their warnings come too."""
         if not self.processes:
             self._start()
         for pipe in self.pipes:
@@ -51,7 +51,9 @@ class RankGroup:
         except BaseException:
             self.close()  # the others may be in the middle of a collective
             raise
-        return [results[pipe] for pipe in self.pipes]
+        for pipe in self.pipes:
+            warned.issue_again(results[pipe][1])
+        return [results[pipe][0] for pipe in self.pipes]
 
     def _print_stacks(self):
         for process in self.processes:
@@ -93,7 +95,7 @@ def _serve(rank, size, accelerator, port, pipe, environment):
 
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
+    warnings.simplefilter("ignore")  # only outside the functions of tests
     strategy = StokeDDPStrategy(timeout=max(TIMEOUT, 90))
     L.Trainer(strategy=strategy, accelerator=accelerator, devices=size, logger=False).strategy.setup_environment()
     warm.be_quick()
@@ -106,8 +108,9 @@ def _serve(rank, size, accelerator, port, pipe, environment):
             gc.freeze()
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:
-            with gpu.without_faults():
-                answer = pickle.dumps((True, function(*args, **kwargs)))
+            with gpu.without_faults(), warned.recorded() as found:
+                result = function(*args, **kwargs)
+            answer = pickle.dumps((True, (result, found)))
         except BaseException:
             answer = pickle.dumps((False, traceback.format_exc(limit=-12)))
         pipe.send_bytes(answer)

@@ -120,6 +120,7 @@ def first_of_five(monkeypatch, recipe):
     return train(recipe)
 
 
+@pytest.mark.filterwarnings("ignore:Ranks have different numbers of batches")
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_an_epoch_ends_with_the_shortest_stream(run, strategy, monkeypatch):
     recipe = Recipe(batches=3, accumulate=2)
@@ -128,6 +129,8 @@ def test_an_epoch_ends_with_the_shortest_stream(run, strategy, monkeypatch):
     assert (validations, steps) == ((2, 2), (4, 4))
 
 
+@pytest.mark.filterwarnings("ignore:Ranks have different numbers of batches")
+@pytest.mark.filterwarnings("ignore:Your `IterableDataset` has `__len__`")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_stream_that_ends_before_its_length_still_closes_the_window_and_validates(run, accumulate, monkeypatch):
     recipe = Recipe(batches=3, accumulate=accumulate)
@@ -136,6 +139,7 @@ def test_a_stream_that_ends_before_its_length_still_closes_the_window_and_valida
     assert validations == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Ranks have different numbers of batches")
 def test_schedules_are_sized_by_the_shortest_loader(run, monkeypatch):
     recipe = Recipe(batches=3, one_cycle=True)
     states, validations, _ = zip(*run(fit_uneven, "stoke_ddp", recipe, counts=(5, 3), sized=True), strict=True)
@@ -143,6 +147,7 @@ def test_schedules_are_sized_by_the_shortest_loader(run, monkeypatch):
     assert validations == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Ranks have different numbers of batches")
 def test_a_stream_that_is_empty_on_one_rank_trains_none(run):
     assert [steps for *_, steps in run(fit_uneven, "stoke_ddp", Recipe(), counts=(4, 0))] == [0, 0]
 

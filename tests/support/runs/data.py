@@ -37,7 +37,7 @@ def fit(strategy, make_loader, *, validate=False, source=None, save=None, **argu
     loader = make_loader()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(repeat or miss|shortest)")
-        trainer.fit(module, loader, loader if validate else [], ckpt_path=source)
+        trainer.fit(module, loader, loader if validate else None, ckpt_path=source)
     if save is not None:
         trainer.save_checkpoint(save)
     return {"epochs": module.epochs, "validated": module.validated, "weights": module.layer.weight.tolist()}
