@@ -270,23 +270,23 @@ def test_bad_settings(cls, settings, message):
 CONFIG = """
 trainer:
   callbacks:
-    - class_path: stoke_lightning.callbacks.run_folder.ArtifactDirCallback
-    - class_path: stoke_lightning.callbacks.performance.SavePerformanceData
-    - class_path: stoke_lightning.callbacks.rate.RateProfiler
+    - class_path: stoke_lightning.callbacks.reporting.run_folder.ArtifactDirCallback
+    - class_path: stoke_lightning.callbacks.profiling.performance.SavePerformanceData
+    - class_path: stoke_lightning.callbacks.profiling.rate.RateProfiler
       init_args: {smoothing: 1e-1, batch_size_fn: builtins.len}
-    - class_path: stoke_lightning.callbacks.flops.FlopUtilization
+    - class_path: stoke_lightning.callbacks.profiling.flops.FlopUtilization
       init_args: {peak_flops: 989e12}
-    - class_path: stoke_lightning.callbacks.op_profiler.OpProfiler
+    - class_path: stoke_lightning.callbacks.profiling.op_profiler.OpProfiler
       init_args: {start_step: "7"}
-    - class_path: stoke_lightning.callbacks.flags.GlobalFlags
+    - class_path: stoke_lightning.callbacks.training.flags.GlobalFlags
       init_args:
         flags: {cudnn.benchmark: "true"}
-    - class_path: stoke_lightning.callbacks.flags.ScopedTrainFlags
+    - class_path: stoke_lightning.callbacks.training.flags.ScopedTrainFlags
       init_args:
         flags: {cuda: {matmul: {fp32_precision: tf32}}}
-    - class_path: stoke_lightning.callbacks.flags.ScopedValidateFlags
+    - class_path: stoke_lightning.callbacks.training.flags.ScopedValidateFlags
       init_args: {path: flags.yaml}
-    - class_path: stoke_lightning.callbacks.flags.DebugArgsPath
+    - class_path: stoke_lightning.callbacks.training.flags.DebugArgsPath
       init_args: {debug_args_path: flags.yaml}
 """
 
