@@ -5,7 +5,7 @@ BENCH_READY := .venv/.bench-ready
 OFFLINE := build/offline
 XLA_ENV := .venv-xla
 
-.PHONY: setup horovod demo test lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
+.PHONY: setup horovod demo test check lint bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
 .PHONY: test-sharding test-device test-torch setup-xla test-xla test-install
 
 setup: $(READY)
@@ -24,8 +24,23 @@ horovod: $(READY)
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
+# A worker that has run out takes over the other's tests, since those that start whole jobs lie side by side.
 test: horovod
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# A few minutes' worth of `make test`, with no need for Horovod's build.
+QUICK := tests/test_suite.py tests/optim/test_step.py::test_overflow_on_one_rank_skips_the_step_on_all \
+	tests/strategies/test_oracle.py::test_adamw_with_its_default_eps \
+	tests/strategies/test_oracle.py::test_synchronised_batchnorm \
+	tests/checkpoint/test_exact_resume.py::test_stopped_twice_within_an_epoch \
+	tests/checkpoint/test_neutral_file.py::test_a_resumed_run_ends_bit_for_bit_as_the_uninterrupted_one \
+	tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read \
+	tests/trainer/test_lockstep.py tests/trainer/test_logs.py tests/callbacks/test_hooks.py \
+	tests/sharding/test_users_code.py::test_as_in_one_process \
+	tests/own_loop/test_training.py::test_every_choice_of_flags
+
+check: lint
+	$(BIN)/pytest -n 2 --dist worksteal -k "not horovod" $(QUICK) $(ARGS)
 
 # torch-xla needs an older torch than .venv has. conda-forge's CPU build of it is a small download, and pip's is not.
 $(XLA_ENV)/.ready: pyproject.toml constraints.txt

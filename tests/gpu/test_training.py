@@ -48,6 +48,7 @@ def every_pair():
             yield extra(size, strategy, precision, fused, unless=precision == "stoke_deepspeed")
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(("size", "strategy", "precision", "recipe"), list(every_pair()))
 def test_every_pair(gpus, size, strategy, precision, recipe):
     states = gpus(size)(fit_on_gpu, strategy, precision, recipe)

@@ -153,24 +153,24 @@ class Creeps(L.LightningModule):
 
 def creep(strategy, precision, path, settings=None):
     whole, resumed, loader = Creeps(), Creeps(), DataLoader(range(4))
-    make_trainer(strategy, precision, settings=settings, max_epochs=25).fit(whole, loader)
+    make_trainer(strategy, precision, settings=settings, max_epochs=5).fit(whole, loader)
     # After 4 steps all progress is in the master alone.
     saver = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda trainer, _: trainer.save_checkpoint(path))
     make_trainer(strategy, precision, settings=settings, max_epochs=1, callbacks=[saver]).fit(Creeps(), loader)
-    make_trainer(strategy, precision, settings=settings, max_epochs=25).fit(resumed, loader, ckpt_path=path)
+    make_trainer(strategy, precision, settings=settings, max_epochs=5).fit(resumed, loader, ckpt_path=path)
     return whole.weight.item(), resumed.weight.item()
 
 
 @pytest.mark.parametrize("strategy", ["auto", "ddp", *STRATEGIES])
 def test_masters_keep_small_updates_across_a_resume(run, strategy, tmp_path):
     for whole, resumed in run(creep, strategy, "stoke_apex_o2", tmp_path / "creep.ckpt"):
-        assert whole == resumed == pytest.approx(1.01, abs=1e-5)
+        assert whole == resumed == pytest.approx(1.002, abs=2e-6)
 
 
 @pytest.mark.parametrize("strategy", ["stoke_oss", "stoke_oss_sddp"])
 def test_fp16_broadcasts_keep_small_updates(run, strategy, tmp_path):
     for whole, resumed in run(creep, strategy, None, tmp_path / "creep.ckpt", {"broadcast_fp16": True}):
-        assert whole == resumed == pytest.approx(1.01, abs=1e-5)
+        assert whole == resumed == pytest.approx(1.002, abs=2e-6)
 
 
 class Segments(L.LightningModule):

@@ -64,7 +64,6 @@ def test_adamw_with_its_default_eps(ranks, run, strategy):
     assert_matches(train(recipe, autocast=torch.bfloat16), ranks(1)(fit, strategy, "stoke_bf16", recipe))
 
 
-@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize(("clip_by", "clip"), [("value", 0.02), (1.0, 3.0), (3.0, 0.2), (math.inf, 0.05)])
 @pytest.mark.parametrize("strategy", STRATEGIES)

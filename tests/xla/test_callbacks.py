@@ -33,6 +33,7 @@ def _reporting(devices, folder):
     return found | {"logs": trainer.log_dir} | status.status | validated
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`.*EMALoss")
 def test_the_six_reporting_callbacks(xla, tmp_path):
     reference, net = train(RECIPE), Net()
     running, average = [reference.losses[0]], reference.weights[0]
