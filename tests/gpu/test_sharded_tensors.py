@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(COUNT == 1, reason="needs a de
 ENGINES = SHARDED[1:]
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.pairwise("none")  # tests/sharding has the pairs
 @pytest.mark.parametrize("kind", users.USERS)
 @pytest.mark.parametrize("strategy", ENGINES)

@@ -195,6 +195,7 @@ def unfreeze_and_save(strategy, path):
     trainer.save_checkpoint(path)
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
 def test_unfreezing_and_saving(gpus, strategy, tmp_path):
     gpus(1)(unfreeze_and_save, strategy, tmp_path / "a.ckpt")

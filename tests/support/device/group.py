@@ -110,7 +110,8 @@ class Group(dist.ProcessGroup):
         return self.run(tensors, tensors[: options.rootRank == self.rank()], lambda rows: [reduced(rows, options)])
 
     def broadcast(self, tensors, options):
-        receives = options.rootRank != self.rank()
+        # A tensor subclass sees NCCL's broadcast as a write on every rank, since that goes through the dispatcher.
+        receives = options.rootRank != self.rank() or type(tensors[0]) not in (torch.Tensor, torch.nn.Parameter)
         return self.run(tensors, tensors[:receives], lambda rows: [rows[options.rootRank]])
 
     def allgather(self, outputs, tensors, options=None):

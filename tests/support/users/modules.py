@@ -84,6 +84,8 @@ def fit_user(strategy, kind, precision=None, settings=None, ckpt_path=None, **ar
 def _on_host(value):
     if isinstance(value, dict):
         return {key: _on_host(item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(_on_host, value))
     assert not torch.is_tensor(value) or type(value) in (torch.Tensor, nn.Parameter)
     return value.detach().cpu() if torch.is_tensor(value) else value
 
