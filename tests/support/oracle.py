@@ -95,7 +95,7 @@ class Reference:
     weights: list
     rates: list
     gradients: list
-    # `again(**arguments)` runs the same loop with other values of `train`'s `dtype`, `autocast` or `parts`.
+    # `again(**arguments)` runs the same loop with other values of `train`'s `dtype`, `autocast`, `masters`, `parts`.
     again: Callable | None = None
 
     def overall_error(self, state):
@@ -156,11 +156,12 @@ def clip_by_norm(grads, limit, order):
         grad.copy_(grad.double() * min(limit / (norm + 1e-6), 1))
 
 
-def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, autocast=None, parts=1):
+def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, autocast=None, parts=1, masters=None):
     """`skip` lists the steps, counted from 0, whose gradients are thrown away.
 
     `parts` splits each batch and averages the gradients of the parts. That is the same maths, but rounds differently,
-    which matters when the weights themselves are in half precision.
+    which matters when the weights themselves are in half precision. `masters` is a type that the fp32 weights are cast
+    to for each pass.
     """
     same = {"dtype": dtype, "skip": skip, "before_batch": before_batch, "autocast": autocast, "parts": parts}
     again = partial(_train_a_copy, recipe, copy.deepcopy(net), **same)
@@ -178,7 +179,8 @@ def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, aut
             result.losses.append(0.0)
             for part, total in enumerate(totals):
                 with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                    loss = loss_of(net, [column[part::parts] for column in (tokens, features.to(dtype), labels)])
+                    rows = [column[part::parts] for column in (tokens, features.to(masters or dtype), labels)]
+                    loss = loss_of(partial(_call_cast, net, masters) if masters else net, rows)
                 result.losses[-1] += loss.item() / parts
                 for param, grad in zip(params, torch.autograd.grad(loss / recipe.accumulate, params), strict=True):
                     total[param] = total.get(param, 0) + grad
@@ -206,5 +208,15 @@ def train(recipe, dtype=torch.float32, skip=(), net=None, before_batch=None, aut
     return result
 
 
+def _call_cast(net, dtype, *inputs):
+    stays = tuple(f"{name}." for name, layer in net.named_modules() if isinstance(layer, nn.BatchNorm1d))
+    tensors = (*net.named_parameters(), *net.named_buffers())
+    return torch.func.functional_call(
+        net, {key: t.to(dtype) for key, t in tensors if not key.startswith(stays)}, inputs
+    )
+
+
 def _train_a_copy(recipe, net, **arguments):
+    if recipe.batchnorm:  # parts would change the statistics, and not only the rounding
+        arguments["parts"] = 1
     return train(recipe, net=copy.deepcopy(net), **arguments)

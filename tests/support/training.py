@@ -149,7 +149,7 @@ def assert_matches(reference, states, precision=None):
     assert reference.overall_error(state) < limit
     wrong = {key: error for key, error in reference.errors(state).items() if not error < limit}
     if wrong and limit == HALF and reference.again:
-        first, second = _two_roundings(reference, precision)
+        first, second = _two_roundings(reference, precision.lower(), len(states))
         assert between(reference.start, first).overall_error(second) < ROUNDING * HALF, "that is not rounding alone"
         for key in list(wrong):
             if apart(state[key], reference.end[key]) <= ROUNDING * apart(first[key], second[key]):
@@ -157,14 +157,15 @@ def assert_matches(reference, states, precision=None):
     assert not wrong, f"errors beyond {limit}, as a share of the distance that training moved each tensor: {wrong}"
 
 
-def _two_roundings(reference, precision):
+def _two_roundings(reference, precision, ranks):
     """The ends of two plain loops, which differ in rounding as the reference and a run in this precision may."""
     half = torch.bfloat16 if "bf16" in precision else torch.float16
     if any(value.dtype == half for value in reference.end.values()):
         return reference.again(parts=1).end, reference.again(parts=2).end
-    if precision.lower().endswith(("-true", "o3")):
+    if precision.endswith(("-true", "o3")):
         return reference.again().end, reference.again(dtype=half).end
-    return reference.again().end, reference.again(autocast=half).end
+    kind = "masters" if "deepspeed" in precision or precision.endswith("o2") else "autocast"
+    return reference.again().end, reference.again(parts=ranks, **{kind: half}).end
 
 
 def held_of(tensor):

@@ -122,7 +122,7 @@ class PlainLoop:
         for index, (_, rows, _) in enumerate(global_batches(BATCHES)):
             with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
                 routine(self, self.gan, rows, index, optimizers)
-        return between(start, snapshot(self.gan), lambda **arguments: PlainLoop().train(routine, **arguments))
+        return between(start, snapshot(self.gan), lambda autocast=None, **_: PlainLoop().train(routine, autocast))
 
 
 class Manual(L.LightningModule):
