@@ -48,6 +48,7 @@ def every_pair():
             yield extra(size, strategy, precision, fused, unless=precision == "stoke_deepspeed")
 
 
+@pytest.mark.pairwise("strategy")
 @pytest.mark.parametrize(("size", "strategy", "precision", "recipe"), list(every_pair()))
 def test_every_pair(gpus, size, strategy, precision, recipe):
     states = gpus(size)(fit_on_gpu, strategy, precision, recipe)
@@ -194,6 +195,7 @@ def unfreeze_and_save(strategy, path):
     trainer.save_checkpoint(path)
 
 
+@pytest.mark.filterwarnings("ignore:.* parameters were unfrozen")
 @pytest.mark.parametrize("strategy", [strategy for strategy in STRATEGIES if strategy not in ZERO])
 def test_unfreezing_and_saving(gpus, strategy, tmp_path):
     gpus(1)(unfreeze_and_save, strategy, tmp_path / "a.ckpt")
