@@ -90,8 +90,8 @@ def test_twenty_kills_in_the_middle_of_a_save_lose_nothing(ranks, format, tmp_pa
         assert len(list(tmp_path.glob(".stoke-draft-*/lock"))) <= 1
         assert len(list(latest.glob("data-*"))) <= 2
     assert outcomes == {0, 1}, "some kills came before the rename, and some after it"
-    for draft in tmp_path.rglob(".stoke-draft-*"):
-        os.utime(draft, (0, 0))  # one that has no lock yet is left for a minute
+    for draft in tmp_path.rglob(".stoke-*"):
+        os.utime(draft, (0, 0))  # a temporary folder or a claim that has no lock yet is left for a while
     ranks(2)(one_more_step, format, latest, latest)
     assert not list(tmp_path.glob(".*"))
     assert len(list(latest.glob("*"))) == (2 if format == "folder" else 0)
