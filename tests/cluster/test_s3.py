@@ -93,7 +93,9 @@ def test_auto_resume_passes_over_a_damaged_checkpoint(server, two, url, kind, da
     content = client.cat_file(key)
     third = len(content) // 3
     client.pipe_file(key, content[:third] + (b"" if damage == "truncated" else bytes(third) + content[2 * third :]))
-    for source, weights in two(fit, "stoke_fsdp", kind, url, 2):
+    with pytest.warns(UserWarning, match=r"checkpoint_12\.ckpt is not a whole checkpoint: .*An earlier one is taken"):
+        results = two(fit, "stoke_fsdp", kind, url, 2)
+    for source, weights in results:
         assert source == f"{url}/checkpoint_10.ckpt"
         assert_identical(whole, weights)
 
