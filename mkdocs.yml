@@ -58,6 +58,7 @@ nav:
       - your-code.md
       - uneven.md
       - checkpoints.md
+      - cluster.md
       - data.md
       - command.md
       - configuration.md
