@@ -52,6 +52,7 @@ def work_and_state(strategy):
     return sum(products), sum((b.value.local if hasattr(b, "value") else b).numel() for b in buffers)
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
 @pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_fsdp"])
 def test_ranks_share_muons_work_and_state(ranks, strategy):
     (alone,), shared = ranks(1)(work_and_state, "stoke_single"), ranks(2)(work_and_state, strategy)
