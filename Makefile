@@ -5,10 +5,11 @@ BENCH_READY := .venv/.bench-ready
 OFFLINE := build/offline
 XLA_ENV := .venv-xla
 CLUSTER_ENV := .venv-cluster
+FINETUNE_ENV := .venv-finetune
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-install
+.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-install
 
 setup: $(READY)
 
@@ -83,12 +84,16 @@ $(SERVERS)/.ready:
 		libhwloc15 liblua5.1-0 && for package in *.deb; do dpkg -x $$package . && rm $$package || exit 1; done
 	touch $@
 
-# It adds to the packages of .venv and leaves them as they are: s3fs and datasets each pin fsspec.
-# mpi4py lies apart, since every Trainer that can import it starts MPI.
-$(CLUSTER_ENV)/.ready: $(READY)
-	$(BIN)/python -m venv --without-pip $(CLUSTER_ENV)
+# Makes an environment that adds to the packages of .venv, and leaves them as they are.
+define on_top_of_venv
+	$(BIN)/python -m venv --without-pip $(1)
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> "$$($(CLUSTER_ENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+		> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+endef
+
+# s3fs and datasets each pin fsspec. mpi4py lies apart, since every Trainer that can import it starts MPI.
+$(CLUSTER_ENV)/.ready: $(READY)
+	$(call on_top_of_venv,$(CLUSTER_ENV))
 	$(CLUSTER_ENV)/bin/python -m pip install -q $(PIP_ARGS) -c constraints.txt s3fs datasets
 	$(CLUSTER_ENV)/bin/python -m pip install -q $(PIP_ARGS) --upgrade --target $(CLUSTER_ENV)/mpi mpi4py
 	touch $@
@@ -98,6 +103,15 @@ $(CLUSTER_ENV)/.ready: $(READY)
 test-cluster: $(SERVERS)/.ready $(CLUSTER_ENV)/.ready
 	unshare --net --uts sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && exec "$$@"' sh \
 		$(CLUSTER_ENV)/bin/python -m pytest --all-variants tests/cluster $(ARGS)
+
+# transformers and peft import these two if they can, which would slow every other test's start.
+$(FINETUNE_ENV)/.ready: $(READY)
+	$(call on_top_of_venv,$(FINETUNE_ENV))
+	$(FINETUNE_ENV)/bin/python -m pip install -q $(PIP_ARGS) -c constraints.txt bitsandbytes torchao
+	touch $@
+
+test-finetune: $(FINETUNE_ENV)/.ready
+	$(FINETUNE_ENV)/bin/python -m pytest -n 2 --dist worksteal --all-variants tests/finetune $(ARGS)
 
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)
