@@ -4,11 +4,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.modules.arrival import master_of
+from stoke_lightning.modules.unrounded import plain
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 
@@ -29,9 +31,18 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
     return {tensor: keys.get(place(tensor), []) if tensor.layout == torch.strided else [] for tensor in tensors}
 
 
+def with_masters(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Between runs, the weights that keep half precision are saved as their last run has left them."""
+    masters = {param: master for param in module.parameters() if (master := master_of(param)).dtype != param.dtype}
+    for param, keys in keys_of(state, masters).items() if masters else ():
+        state.update(dict.fromkeys(keys, masters[param]))
+    return state
+
+
 def gather_weights(engine: Engine, *, everywhere: bool = False) -> dict[str, Any]:
     """Every rank must call it. Only rank 0 is sure to get the whole masters, unless `everywhere` is set."""
     state = engine.module.state_dict()
+    state.update({key: plain(value) for key, value in state.items() if isinstance(value, Tensor)})
     view = engine.view
     if engine.has_full_weights:
         raise RuntimeError("Leave the `full_weights` block first, or call the module's own `state_dict` within it.")

@@ -15,7 +15,7 @@ from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.engines.embeddings import follow_max_norms
-from stoke_lightning.modules.casting import Casting, CastModule
+from stoke_lightning.modules.casting import HALF_TYPES, Casting, CastModule
 from stoke_lightning.modules.names import plain_parameters
 from stoke_lightning.modules.staging import FreedMemory, return_freed_memory
 from stoke_lightning.sharding.closing import gather_kept_tensors, release_views, state_values
@@ -205,7 +205,7 @@ class Engine:
     # What this rank holds
 
     def build_view(self) -> ShardView:
-        return ShardView(self.whole_shards(), self.ledger, self.casting, whole_gradients=True)
+        return ShardView(self.whole_shards(), self.ledger, self.cast, whole_gradients=True)
 
     def whole_shards(self) -> list[Shard]:
         shards = []
@@ -227,6 +227,8 @@ class Engine:
         self._frozen = [shard for shard in self._frozen if not shard.param.requires_grad]
         for shard in unfrozen:
             shard.trains = True
+            if shard.dtype in HALF_TYPES and self.casting.masters:
+                self.view.add_master(shard)
             if shard.master is not None and shard.has_own_master:
                 shard.master.data = shard.master.data.to(shard.weight.device)
         self.on_unfreeze(unfrozen)
@@ -288,6 +290,11 @@ class Engine:
 
     def is_needed_by(self, loss: Tensor) -> bool:
         """Whether another engine's backward must run within this one's, as a generator's may in a GAN."""
+        return False
+
+    @property
+    def would_reduce_again(self) -> bool:
+        """Whether the gradients are reduced, and a backward pass would send them along with its own."""
         return False
 
     def finish_reduction(self) -> None:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.graphs import has_reentrant_checkpoint
+from stoke_lightning.sharding.shards import ShardView
 
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
 
@@ -36,6 +37,30 @@ def _counting(params: Iterable[Tensor]) -> Iterator[Counter[Tensor]]:
         for param in arrivals:
             hooks.enter_context(param.register_post_accumulate_grad_hook(lambda param: arrivals.update([param])))
         yield arrivals
+
+
+def _round_sums(view: ShardView) -> None:
+    """DDP takes gradients only in their weights' type."""
+    for shard in view if view.sums_in_fp32 else ():
+        shard.cast_grad(shard.param.dtype)
+
+
+class StockEngine(Engine):
+    """Under one of Lightning's own strategies, which may put the module in a DDP wrapper of its own."""
+
+    def __init__(self, ranks: Ranks, model: Callable[[], Any]) -> None:
+        super().__init__(ranks)
+        self._model, self._synced = model, False
+
+    def backward(self, run: Callable[[], None]) -> None:
+        self._synced = isinstance(model := self._model(), DistributedDataParallel) and model.require_backward_grad_sync
+        if self._synced:
+            _round_sums(self.view)
+        run()
+
+    @property
+    def would_reduce_again(self) -> bool:
+        return self._synced
 
 
 class DDPEngine(Engine):
@@ -125,6 +150,8 @@ class DDPEngine(Engine):
 
     def backward(self, run: Callable[[], None]) -> None:
         synced = self.model.require_backward_grad_sync
+        if synced:
+            _round_sums(self.view)
         if self._counts_repeats:
             self._unhook()
             with _counting(self._params) as arrivals:
@@ -174,11 +201,16 @@ class DDPEngine(Engine):
                 "the same ones."
             ) from error
 
+    @property
+    def would_reduce_again(self) -> bool:
+        return not self._unreduced
+
     @torch.no_grad()
     def finish_reduction(self) -> None:
         if not self._unreduced:
             return
         self._unreduced = False
+        _round_sums(self.view)
         kinds = [(param.grad is not None, param.grad is not None and param.grad.is_sparse) for param in self._params]
         found = self.ranks.any([flag for kind in kinds for flag in kind])
         for param, is_used, is_sparse in zip(self._params, found[::2], found[1::2], strict=True):

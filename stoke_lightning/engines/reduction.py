@@ -75,6 +75,8 @@ class SendQueue:
             param.grad = torch.zeros_like(param)
         if param.grad.is_sparse:
             raise sparse_gradient_error(self.names[param])
+        if param.grad.dtype != param.dtype:  # a sum in fp32
+            param.grad = param.grad.to(param.dtype)
         return param.grad
 
     def learn_order(self) -> None:
@@ -188,6 +190,10 @@ class HookedEngine(WindowEngine):
                 self._receive([param for param in self._queue.order if param in self._open])
                 self.drop_unused_gradients(missed)
                 self._queue.learn_order()
+
+    @property
+    def would_reduce_again(self) -> bool:
+        return self.view.whole_gradients and not self._open
 
     def finish_reduction(self) -> None:
         if self._open:

@@ -1,9 +1,9 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from itertools import chain, pairwise
 from typing import Any
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric
+
+from stoke_lightning.modules.unrounded import OneType, Unrounded, can_stay_unrounded, mark, plain, unmark
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -26,8 +28,17 @@ class Casting:
     masters: bool = True
     keep_batchnorm: bool = False
     outputs: torch.dtype | None = None
-    # The type of floating buffers, if not that of the weights.
+    # Whether buffers and frozen weights take the weights' type too. Otherwise they keep their own.
+    rounds_all: bool = False
+    # The type of floating buffers, in place of either.
     buffers: torch.dtype | None = None
+    # The weights that arrived in half precision and keep that type, unless `weights` is set. Those that train are fp32.
+    arrived: Mapping[Tensor, torch.dtype] = field(default_factory=dict)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether forward uses a rounded copy of some weight."""
+        return self.weights is not None or any(param.dtype != dtype for param, dtype in self.arrived.items())
 
 
 def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | None = None) -> Any:
@@ -35,7 +46,7 @@ def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | N
 
     def cast(tensor: Tensor) -> Tensor:
         wanted = tensor.is_floating_point() if only is None else tensor.dtype in only
-        return tensor.to(dtype) if wanted else tensor
+        return plain(tensor).to(dtype) if wanted else tensor
 
     return apply_to_collection(data, Tensor, cast, allow_frozen=True)
 
@@ -71,56 +82,103 @@ class CastModule:
     def __init__(self, module: nn.Module, casting: Casting, *, leave_parameters: bool = False) -> None:
         # The type that each cast parameter takes. An engine that shards parameters casts them itself.
         self.types: dict[Tensor, torch.dtype] = {}
+        # The same for the frozen ones that keep their type, and are rounded where forward uses them.
+        self.types_in_use: dict[Tensor, torch.dtype] = {}
+        self.has_masters = casting.masters and casting.rounds
+        self._root, self._weights = module, casting.weights
         self._boundary = _Boundary(casting.weights, casting.outputs)
         # The weights before the cast. The shard view takes them over as masters.
         self.originals: dict[Tensor, Tensor] = {}
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._unrounded: list[Tensor] = []
         self._forwards: list[tuple[nn.Module, Callable[..., Any] | None]] = []
         # Losses and metrics sum over many elements, which overflows in fp16. They keep their tensors' type.
         self._precise = {inner for m in module.modules() if isinstance(m, (_Loss, Metric)) for inner in m.modules()}
-        if casting.weights is not None:
+        if casting.rounds:
             refuse_overlapping_parameters(module, "half-precision weights")
-            self._cast_buffers(module, casting.weights, casting.buffers or casting.weights, casting.keep_batchnorm)
+        if casting.weights is None:
+            self.types = {param: dtype for param, dtype in casting.arrived.items() if param.dtype != dtype}
+        else:
+            self._choose_types(casting, casting.weights)
         for param, dtype in () if leave_parameters else self.types.items():
             self.originals[param] = param.data
             param.grad = None
             param.data = param.data.to(dtype)
+        self._unrounded += () if leave_parameters else self.types_in_use
+        self._mark_unrounded()
+        if casting.weights is not None or casting.arrived:
+            self._cast_layers()
         if casting.weights is not None or casting.outputs is not None:
-            self._cast_calls(module, casting)
+            self._cast_calls(casting)
 
-    def _cast_buffers(self, root: nn.Module, weights: torch.dtype, dtype: torch.dtype, keep_batchnorm: bool) -> None:
-        """Also records in `types` which parameters are to be cast."""
+    def _choose_types(self, casting: Casting, weights: torch.dtype) -> None:
+        """Also casts the buffers that are to be."""
+        dtype = casting.buffers or (weights if casting.rounds_all else None)
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
-        for module in root.modules():
-            if module in self._precise or (keep_batchnorm and isinstance(module, _BatchNorm)):
+        for module in self._root.modules():
+            if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
                 continue
-            self.types |= {param: weights for param in module.parameters(recurse=False) if param.is_floating_point()}
+            for param in (param for param in module.parameters(recurse=False) if param.is_floating_point()):
+                has_trained = param.dtype != casting.arrived.get(param, param.dtype)
+                if param.requires_grad or has_trained or casting.rounds_all:
+                    self.types[param] = weights
+                elif param.dtype != weights and can_stay_unrounded(param):
+                    self.types_in_use[param] = weights
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                if buffer.is_floating_point():
+                if buffer.is_floating_point() and dtype is not None:
                     self._buffers.append((module, name, buffer.cpu()))
                     setattr(module, name, cast_buffers.setdefault(buffer, buffer.to(dtype)))
                     if not torch.equal(buffer.isfinite(), cast_buffers[buffer].isfinite()):
                         warnings.warn(
                             f"The buffer {name!r} of {type(module).__name__} has values that are infinite in {dtype}. "
-                            "If it is not a mask, use precision='stoke_apex_o1', which leaves it in fp32.",
+                            "If it is not a mask, use precision='stoke_apex_o2', which leaves it in fp32.",
                             stacklevel=2,
                         )
+            buffers = module.buffers(recurse=False)
+            self._unrounded += [buffer for buffer in buffers if buffer.is_floating_point() and buffer.dtype != weights]
 
-    def _cast_calls(self, root: nn.Module, casting: Casting) -> None:
-        for module in root.modules():
-            tensors = chain(module.parameters(), module.buffers())
-            types = {self.types.get(tensor, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
-            forward: Callable[..., Any]
+    def _mark_unrounded(self) -> None:
+        self._boundary.is_mixed = bool(self._unrounded)
+        for tensor in self._unrounded:
+            assert self._weights is not None
+            mark(tensor, self._weights)
+
+    def _unmark(self) -> None:
+        """The module may have computed other buffers and attributes from them."""
+        self._boundary.is_mixed = False
+        modules = self._root.modules() if self._unrounded else ()
+        kept = [value for m in modules for value in (*m._buffers.values(), *vars(m).values())]
+        self._unrounded = [*{tensor: None for tensor in (*self._unrounded, *kept) if isinstance(tensor, Unrounded)}]
+        for tensor in self._unrounded:
+            unmark(tensor)
+
+    def type_in_forward(self, tensor: Tensor) -> torch.dtype:
+        return self.types.get(tensor) or self.types_in_use.get(tensor) or tensor.dtype
+
+    def _replace_forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self._forwards.append((module, vars(module).get("forward")))
+        module.forward = forward
+
+    def _cast_layers(self) -> None:
+        for module in self._root.modules():
+            name, weight = next(module.named_parameters(recurse=False), ("", None))
+            is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+            if weight is not None and is_torchs and self.type_in_forward(weight) in HALF_TYPES:
+                self._replace_forward(module, _LayerForward(module, name))
+
+    def _cast_calls(self, casting: Casting) -> None:
+        unrounded = set(self._unrounded)
+        for module in self._root.modules():
+            tensors = [t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()]
+            types = {casting.weights if t in unrounded else self.type_in_forward(t) for t in tensors}
             if module in self._precise:
-                if not (types and casting.weights is not None and isinstance(module, _Loss)):
-                    continue
-                forward = partial(_in_full_precision, module.forward)
+                if types and casting.weights is not None and isinstance(module, _Loss):
+                    self._replace_forward(module, partial(_in_full_precision, module.forward))
             elif types if casting.weights is None else casting.weights in types:
-                forward = _CastForward(self._boundary, module.forward)
-            else:
-                continue
-            self._forwards.append((module, vars(module).get("forward")))
-            module.forward = forward
+                self._replace_forward(module, _CastForward(self._boundary, module.forward))
+
+    def has_masters_of(self, dtype: torch.dtype) -> bool:
+        return self.has_masters and dtype in self.types.values()
 
     def original_buffers(self) -> dict[Tensor, Tensor]:
         """For each cast buffer, what it was before the cast."""
@@ -144,24 +202,27 @@ class CastModule:
         rounded = {buffer: buffer.data for buffer in precise}
         for buffer, value in precise.items():
             buffer.data = value.to(buffer.device)
+        self._unmark()
         try:
             yield
         finally:
+            self._mark_unrounded()
             self._boundary.inside = inside
             for buffer, place in rounded.items():
                 buffer.data = place.copy_(buffer)
 
     def undo(self) -> None:
         """Restore the buffers and the calls. The weights come back through the shard view."""
+        self._unmark()
         precise = {buffer: value.to(buffer.device) for buffer, value in self.precise_buffers().items()}
         for module, name, _ in self._buffers:
             if (buffer := getattr(module, name, None)) is not None:
                 setattr(module, name, precise[buffer])
-        for module, forward in self._forwards:
+        for module, forward in reversed(self._forwards):
             vars(module).pop("forward", None)
             if forward is not None:
                 module.forward = forward
-        self._buffers, self._forwards = [], []
+        self._buffers, self._forwards, self._unrounded = [], [], []
 
 
 def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,6 +235,8 @@ class _Boundary:
     inputs: torch.dtype | None
     outputs: torch.dtype | None
     inside: bool = False
+    # Whether some tensor keeps another type than the weights have.
+    is_mixed: bool = False
 
 
 class _CastForward:
@@ -190,6 +253,12 @@ class _CastForward:
         self.outermost = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.boundary.is_mixed and self.boundary.inputs is not None:
+            with OneType(self.boundary.inputs):
+                return self._call(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         boundary = self.boundary
         # Activation checkpointing calls inner modules again during backward, and they must cast as they did before.
         if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
@@ -204,3 +273,24 @@ class _CastForward:
         finally:
             boundary.inside = False
         return output if boundary.outputs is None else cast_floats(output, boundary.outputs)
+
+
+class _LayerForward:
+    """Gives one of torch's layers its inputs in the type of its weights, since it would raise on others.
+
+    An activation is wider where the model has computed something in fp32, such as an embedding of positions.
+    """
+
+    def __init__(self, layer: nn.Module, weight_name: str) -> None:
+        update_wrapper(self, layer.forward, updated=())
+        self.layer, self.weight_name, self.forward = layer, weight_name, layer.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weight = getattr(self.layer, self.weight_name)
+        # An RNN compares the types before it calls an operation.
+        if isinstance(weight, Unrounded) and not isinstance(self.layer, nn.RNNBase):
+            return self.forward(*args, **kwargs)
+        fits = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == weight.dtype
+        if not fits and not torch.is_autocast_enabled(weight.device.type):
+            args, kwargs = cast_floats((args, kwargs), weight.dtype)
+        return self.forward(*args, **kwargs)

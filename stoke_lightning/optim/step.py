@@ -1,7 +1,7 @@
 """The one optimizer step that every engine and precision takes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from stoke_lightning.distributed.weighting import Weighting
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.hooks import without_users_hooks
 from stoke_lightning.optim import norms
+from stoke_lightning.optim.accumulation import summing_in_fp32
 from stoke_lightning.optim.gradients import UsersGradients, plain_backward_error
 from stoke_lightning.optim.optimizers import adopt_state, can_fuse, check_optimizer, is_fused, may_read_loss
 from stoke_lightning.optim.scaler import LossScaler
@@ -38,8 +39,8 @@ class _EmptyWindow(Exception):
 class OptimizerStep:
     """Backward, clipping and the update, for any number of optimizers and in any order that plain PyTorch allows.
 
-    A gradient is either *raw* (times the loss scale, in the weight's type, so that backward can add to it) or
-    *prepared* (reduced, unscaled, in the master's type). Clipping and stepping prepare it; backward makes it raw again.
+    A gradient is either *raw* (times the loss scale, so that backward can add to it) or *prepared* (reduced, unscaled,
+    in the master's type). Clipping and stepping prepare it; backward makes it raw again.
     """
 
     def __init__(
@@ -56,8 +57,6 @@ class OptimizerStep:
         self.skip_count = torch.zeros((), dtype=torch.int64)
         self.last_skipped = _NO
 
-        self._converts = scaler is not None or self.view.masters
-        self._direct = not self._converts and not self.view.sharded
         self._prepared_shards: set[Shard] = set()
         self._prepared: dict[Optimizer, list[Shard]] = {}
         self._overflow: dict[Optimizer, Tensor] = {}
@@ -74,6 +73,14 @@ class OptimizerStep:
             self._admit(optimizer)
         if scaler is not None:
             scaler.to(engine.ranks.device)
+
+    @property
+    def _converts(self) -> bool:
+        return self.scaler is not None or self.view.masters
+
+    @property
+    def _direct(self) -> bool:
+        return not self._converts and not self.view.sharded
 
     def close(self) -> None:
         while self._updates:
@@ -109,6 +116,8 @@ class OptimizerStep:
         """Call `run` with the scaled loss. `loss_index` picks the scale when there is one for each loss."""
         self.backward_count += 1
         self._saw_backward = True
+        if self._users_code and self.view.sums_in_fp32 and self.engine.would_reduce_again:
+            self.users.average(list(self.view))  # since they will be set aside as reduced
         # As in one process, these see the gradient of the whole batch.
         hooked = [shard.param for shard in self.view if shard.param._post_accumulate_grad_hooks]
         tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.agreement is not None]
@@ -139,15 +148,19 @@ class OptimizerStep:
             self._finishing_after_failure(run) as run,
         ):
             if scaler is None:
-                self.engine.backward(lambda: run(loss))
+                self._accumulate(lambda: run(loss))
             elif not scaler.per_loss:
-                self.engine.backward(lambda: run(loss * scaler.scale))
+                self._accumulate(lambda: run(loss * scaler.scale))
             else:
                 earlier = gradients(self.view)
                 was_finite = 1 - scaler.check(earlier)
                 norms.multiply(earlier, scaler.switch(loss_index))
-                self.engine.backward(lambda: run(loss * scaler.scale))
+                self._accumulate(lambda: run(loss * scaler.scale))
                 scaler.blame(was_finite * scaler.check(gradients(self.view)))
+
+    def _accumulate(self, run: Callable[[], None]) -> None:
+        with summing_in_fp32(self.engine) if self.view.sums_in_fp32 else nullcontext():
+            self.engine.backward(run)
 
     @contextmanager
     def _finishing_after_failure(self, run: Callable[[Tensor], None]) -> Iterator[Callable[[Tensor], None]]:
@@ -332,6 +345,4 @@ class OptimizerStep:
         shards = [shard for shard in self.view if shard in chosen] if chosen else []  # in the same order on all ranks
         if self.scaler is not None:
             norms.multiply(gradients(shards), self.scaler.scale)
-        for shard in shards:
-            shard.cast_grad(shard.weight.dtype)
         self._prepared_shards.difference_update(shards)

@@ -54,7 +54,7 @@ class LoopRun:
     def _start(self, model: Any, make_optimizer: Callable[[], Optimizer], until: ExitStack) -> None:
         strategy, precision, ranks = self.strategy, self.precision, ranks_of(self.strategy)
         strategy.connect(model)
-        precision.prepare_module(model)
+        precision.prepare_module(model, {})
         strategy.model_to_device()
         strategy.prepare_layers(ranks, until)
         if (sync := internals.layer_sync(strategy)) is not None and ranks.device.type != "cpu":
@@ -65,7 +65,7 @@ class LoopRun:
         strategy.optimizers = [self.optimizer]
         self.engine = engine = strategy.make_engine(ranks, model)
         until.push(lambda failure, *_: engine.unwrap(together=failure is None))
-        engine.wrap(model, [self.optimizer], precision.casting)
+        engine.wrap(model, [self.optimizer], precision.casting_of_run())
         precision.use_device(ranks.device, until)
         self.state.engine = engine
         options = replace(strategy.step_options, by_hand=True)

@@ -67,9 +67,11 @@ class StokeApexPrecision(StokePrecision):
         level = _LEVELS[self.opt_level]
 
         outputs = optional_dtype("cast_model_outputs", cast_model_outputs, _OUTPUT_TYPES)
+        masters = self._weight_setting("master_weights", master_weights) or not level.half_weights
         self.casting = Casting(
             weights=torch.float16 if level.half_weights else None,
-            masters=self._weight_setting("master_weights", master_weights),
+            masters=masters,
+            rounds_all=not masters,
             keep_batchnorm=self._weight_setting("keep_batchnorm_fp32", keep_batchnorm_fp32),
             outputs=outputs or (torch.float32 if level.half_weights else None),
         )

@@ -1,6 +1,6 @@
 """The base of the precision plugins: it hands Lightning's backward, step and clip calls to the shared step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.ddp import StockEngine
+from stoke_lightning.modules.arrival import Arrival
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
@@ -51,19 +54,26 @@ class StokePrecision(Precision):
         self.run = Run()
         self._device_type = "cpu"
         self._arrived_half = False
+        self._arrived: dict[Tensor, torch.dtype] = {}
         self._loss_index = 0
 
     # Starting and ending a run
 
-    def prepare_module(self, module: LightningModule) -> None:
-        """Give the plain module its lasting type: weights that arrive in half precision would lose small updates."""
-        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.dtype in HALF_TYPES]
-        for tensor in tensors:
-            tensor.grad = None
-            tensor.data = tensor.data.float()
-        if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
+    def prepare_module(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
+        """Give the plain module its types for the run. `checkpoint` is what it was loaded from, if anything."""
+        arrival = Arrival(module)
+        self._arrived = arrival.types
+        self.run.until_teardown.callback(arrival.restore, getattr(self.run.strategy, "building", nullcontext))
+        optimized = {name for names in section_to_read(checkpoint).get("optimizer_parameters") or () for name in names}
+        arrival.widen(checkpoint.get("state_dict", {}), optimized)
+        if arrival.becomes_fp32:
             self._arrived_half = True
             internals.set_dtype(module, torch.float32)
+
+    def casting_of_run(self) -> Casting:
+        """Evaluating must not round the user's weights, whatever the level says about masters."""
+        arrived, self._arrived = self._arrived, {}
+        return replace(self.casting, arrived=arrived, masters=self.casting.masters or not self.run.fitting)
 
     def new_run(self, strategy: Strategy, *, fitting: bool) -> Run:
         self.teardown()  # Lightning skips it if an `on_exception` hook raises, or a hook starts another run
@@ -73,10 +83,8 @@ class StokePrecision(Precision):
     def wrap(self, trainer: Trainer, engine: Engine, optimizers: Sequence[Optimizer]) -> None:
         """Have the engine wrap the module, until the teardown."""
         module, run, until = trainer.lightning_module, self.run, self.run.until_teardown
-        # Evaluating must not round the user's weights, whatever the level says about masters.
-        casting = self.casting if run.fitting else replace(self.casting, masters=True)
         until.callback(lambda: engine.unwrap(together=not trainer.interrupted))
-        engine.wrap(module, optimizers, casting)
+        engine.wrap(module, optimizers, self.casting_of_run())
         run.engine = engine
         if engine.casting.weights is not None:
             until.callback(internals.set_dtype, module, module.dtype)  # type: ignore[arg-type]
@@ -98,17 +106,16 @@ class StokePrecision(Precision):
     def teardown(self) -> None:
         self.run.until_teardown.close()
 
-    # Lightning's own strategies start a run through these two hooks. They reduce gradients themselves, so the engine
-    # is the default one.
+    # Lightning's own strategies start a run through these two hooks. They reduce gradients themselves.
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         assert isinstance(module, LightningModule)
         strategy = module.trainer.strategy
         run = self.new_run(strategy, fitting=module.trainer.state.fn == TrainerFn.FITTING)
-        self.prepare_module(module)
+        self.prepare_module(module, internals.loaded_checkpoint(module.trainer))
         strategy.model_to_device()
-        self.wrap(module.trainer, Engine(ranks_of(strategy)), [])
-        if self.casting.weights is not None:
+        self.wrap(module.trainer, StockEngine(ranks_of(strategy), lambda: strategy.model), [])
+        if self.casting.weights is not None or any(param.dtype in HALF_TYPES for param in module.parameters()):
             specialize(strategy, SavesMasters, run.until_teardown)
         return module
 

@@ -1,23 +1,27 @@
 """Lightning's `-true` precisions: one type for weights, inputs and arithmetic, with no masters and no loss scale."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
 
+from stoke_lightning.modules.casting import Casting
 from stoke_lightning.precision.base import StokePrecision
 
 
 class TruePrecision(StokePrecision):
     """Lightning's plugin of that name does the casting, and the shared step the rest."""
 
+    casting = Casting(masters=False)
+
     def __init__(self, precision: Literal["64-true", "16-true", "bf16-true"]) -> None:
         super().__init__()
         self.name = self.precision = precision
         self._stock = DoublePrecision() if precision == "64-true" else HalfPrecision(precision)
 
-    def prepare_module(self, module: LightningModule) -> None:
+    def prepare_module(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
         self._stock.convert_module(module)
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:

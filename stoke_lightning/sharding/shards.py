@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stoke_lightning.distributed.ranks import Ranks
-from stoke_lightning.modules.casting import Casting, with_edits
+from stoke_lightning.modules.casting import CastModule, with_edits
+from stoke_lightning.modules.unrounded import plain
 from stoke_lightning.sharding.layout import Layout, Span
 from stoke_lightning.sharding.ledger import Ledger
-from stoke_lightning.sharding.tensor import ShardedTensor
+from stoke_lightning.sharding.tensor import ShardedParameter, ShardedTensor
 from stoke_lightning.sharding.views import make_view, set_geometry
 
 
@@ -116,6 +119,20 @@ def put_back_grad(param: Tensor, grad: Tensor) -> None:
     set_geometry(grad, make_view(grad.value, grad.shape, grad.device))
 
 
+@cache
+def allow_wider_gradients() -> None:
+    """Let `p.grad += x` and the like replace an fp32 gradient of a half-precision weight, which torch would refuse."""
+
+    def set_attribute(param: nn.Parameter, name: str, value: Any) -> None:
+        is_other_type = name == "grad" and isinstance(value, Tensor) and value.dtype != param.dtype
+        if not (is_other_type and param.grad is not None and value.dtype == param.grad.dtype):
+            (object if isinstance(param, ShardedTensor) else Tensor).__setattr__(param, name, value)
+        elif value is not param.grad:
+            put_back_grad(param, value)
+
+    nn.Parameter.__setattr__ = ShardedParameter.__setattr__ = set_attribute  # type: ignore[method-assign, assignment]
+
+
 def gradients(shards: Iterable[Shard]) -> list[Tensor]:
     """This rank's non-empty gradients, as dense tensors that can be edited in place."""
     found = []
@@ -132,17 +149,19 @@ def gradients(shards: Iterable[Shard]) -> list[Tensor]:
 class ShardView:
     """Every shard of a module, in the module's order, which is the same on all ranks."""
 
-    def __init__(self, shards: Iterable[Shard], ledger: Ledger, casting: Casting, *, whole_gradients: bool) -> None:
+    def __init__(self, shards: Iterable[Shard], ledger: Ledger, cast: CastModule, *, whole_gradients: bool) -> None:
         self.ledger = ledger
         self.ranks: Ranks = ledger.ranks
         # Whether each rank has the whole of every gradient once the reduction is finished.
         self.whole_gradients = whole_gradients
         # Whether masters are separate from the weights. Unlike `Shard.has_own_master`, it is the same on all ranks.
-        self.masters = casting.weights is not None and casting.masters
+        self.masters = cast.has_masters
+        # Whether half-precision weights have their gradients summed in fp32.
+        self.sums_in_fp32 = self.masters
         self._by_param: dict[Tensor, Shard] = {shard.param: shard for shard in shards}
         self.sharded = any(shard.spans for shard in self)
         # Whether the module's own parameters are neither sharded nor cast.
-        self.plain = not self.sharded and casting.weights is None
+        self.plain = not (self.sharded or cast.types or cast.types_in_use or self.masters)
         # `Engine.take_edits`, while the engine runs.
         self.take_edits: Callable[[], None] = lambda: None
 
@@ -162,6 +181,12 @@ class ShardView:
     def of(self, optimizer: Optimizer) -> list[Shard]:
         """The optimizer's shards, in the order of its state dict."""
         return [self[param] for group in optimizer.param_groups for param in group["params"]]
+
+    def add_master(self, shard: Shard) -> None:
+        """For a half-precision weight that was frozen so far. Every rank must call it."""
+        shard.dtype, self.masters, self.sums_in_fp32, self.plain = torch.float32, True, True, False
+        if shard.master is not None:
+            shard.master = nn.Parameter(plain(shard.master).detach().float())
 
     def counts_here(self, shard: Shard) -> bool:
         """Whether a sum over ranks takes this rank's part of the shard, so that each element is taken once."""
@@ -184,7 +209,7 @@ class ShardView:
         """All-gather a tensor that is sharded like the master. Every rank must call it."""
         if not shard.spans:
             assert part is not None
-            return part.detach().to(dtype)
+            return plain(part).detach().to(dtype)
         return shard.layout.gather(part, self.ranks, dtype).view(shard.shape)
 
     @torch.no_grad()

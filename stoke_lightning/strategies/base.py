@@ -179,7 +179,7 @@ class StokeStrategy(Strategy):
         self._allocate()
         with self.building():
             self._blanks.initialise(module)
-            precision.prepare_module(module)
+            precision.prepare_module(module, internals.loaded_checkpoint(trainer))
         self.model_to_device()
         if not self.run.fitting:
             precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])

@@ -154,4 +154,5 @@ class FullyShardedStrategy(ShardingStrategy):
         return None
 
     def unit_options(self, module: LightningModule) -> UnitOptions:
-        return replace(super().unit_options(module), compute_dtype=self.compute_dtype, buffer_dtype=self.buffer_dtype)
+        types = {name: getattr(self, name) for name in ("compute_dtype", "buffer_dtype", "reduce_dtype")}
+        return replace(super().unit_options(module), **types)

@@ -47,7 +47,7 @@ def _saving(trainer: Trainer) -> Iterator[None]:
             stack.enter_context(overriding(strategy, saves_together=True))
             if isinstance(plugin, StokeCheckpointIO):
                 stack.enter_context(plugin.saving(strategy.peers()))
-        elif run is not None and run.step is not None and run.step.engine.casting.weights:
+        elif run is not None and run.step is not None and not run.step.view.plain:
             specialize(strategy, SavesMasters, stack)  # which a finished fit has undone
         yield
     if isinstance(plugin, StokeCheckpointIO) and trainer.state.status != TrainerStatus.RUNNING:

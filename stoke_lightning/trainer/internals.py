@@ -79,6 +79,11 @@ def set_layer_sync(strategy: Strategy, sync: LayerSync) -> None:
     vars(strategy)["_layer_sync"] = sync
 
 
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Empty unless a run is starting from one."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
 def set_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
     """Set what `LightningModule.dtype` reports, without casting anything."""
     for child in module.modules():

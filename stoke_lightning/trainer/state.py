@@ -18,7 +18,7 @@ from stoke_lightning.checkpoint.random_state import collect_random_state, restor
 from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
 from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.storage.records import checking_together
-from stoke_lightning.checkpoint.weights import gather_weights, load_weights
+from stoke_lightning.checkpoint.weights import gather_weights, load_weights, with_masters
 from stoke_lightning.distributed.places import by_rank
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.trainer.patches import checked_subclass
@@ -56,7 +56,8 @@ def agree_on_checkpoint(strategy: Any, path: object, checkpoint: Mapping[str, An
 def module_state(run: Run, strategy: Strategy) -> dict[str, Any]:
     if run.engine is not None and run.engine.wrapped:
         return gather_weights(run.engine)
-    return Strategy.lightning_module_state_dict(strategy)
+    assert strategy.lightning_module is not None
+    return with_masters(strategy.lightning_module, Strategy.lightning_module_state_dict(strategy))
 
 
 def load_module_state(run: Run, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool) -> None:

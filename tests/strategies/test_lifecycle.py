@@ -101,7 +101,10 @@ def test_only_true_precisions_change_the_type_for_good(run, precision, dtype):
 
 
 def arrives_in_bf16(recipe):
-    return Model(recipe).to(torch.bfloat16)
+    """With nothing frozen in that type, which tests/precision/test_arrival.py covers."""
+    model = Model(recipe).to(torch.bfloat16)
+    model.net.hidden[0].bias.data = model.net.hidden[0].bias.data.float()
+    return model
 
 
 @pytest.mark.parametrize(

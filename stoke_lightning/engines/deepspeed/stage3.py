@@ -189,7 +189,7 @@ class Stage3Engine(Configured, UnitEngine):
         del FWD_MODULE_STACK[depth:]  # it would keep every run's shards alive
 
     def _has_masters(self, dtype: torch.dtype) -> bool:
-        return self._offloads or (self.casting.masters and dtype == self.casting.weights)
+        return self._offloads or self.cast.has_masters_of(dtype)
 
     def master_for(self, flat_param: Any, index: int, exact: Tensor) -> Tensor | None:
         param = flat_param.params[index]

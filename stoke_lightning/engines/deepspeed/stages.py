@@ -87,7 +87,7 @@ class PartitionedEngine(_WholeWeights):
         rank = self.ranks.rank
         for zero in (engine.optimizer for engine in self.engines.values()):
             part, precise = zero.parallel_partitioned_bit16_groups[0][rank], zero.single_partition_of_fp32_groups[0]
-            has_masters = self._offloads or (self.casting.masters and part.dtype == self.casting.weights)
+            has_masters = self._offloads or self.cast.has_masters_of(part.dtype)
             for param, first in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
                 shard = shards[param]
                 assert shard.master is not None
@@ -101,7 +101,7 @@ class PartitionedEngine(_WholeWeights):
                 shard.master = nn.Parameter(precise.data[where].copy_(exact)) if has_masters else shard.weight
             if not has_masters:
                 drop(precise)
-        view = ShardView(shards.values(), self.ledger, self.casting, whole_gradients=False)
+        view = ShardView(shards.values(), self.ledger, self.cast, whole_gradients=False)
         self._gradients = ReducedGradients(view, reuses_buffer=self._offloads)
         self._own = OwnShards(view, self._gradients, self.mark)
         self._own.lay_out(shard for shard in view if shard.param not in self._slices)

@@ -48,7 +48,7 @@ class _OwnedParameters(Engine):
             elif self._rounds(shard.weight.dtype):
                 # FairScale would round the owner's copy too, and lose every update below fp16's resolution.
                 shard.master, shard.rounding = nn.Parameter(shard.weight.detach().clone()), torch.float16
-        return ShardView(shards, self.ledger, self.casting, whole_gradients=self.whole_gradients)
+        return ShardView(shards, self.ledger, self.cast, whole_gradients=self.whole_gradients)
 
     def on_unfreeze(self, shards: Sequence[Shard]) -> None:
         for owners in self.owners.values():

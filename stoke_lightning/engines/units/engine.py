@@ -91,8 +91,10 @@ class UnitEngine(WrappingEngine):
         root = self.units[0]
         with torch.inference_mode(False), torch.enable_grad():
             self.ledger.unpin()
-            for unit in (unit for unit in self.units if unit.has_changed):
-                unit.note_contents()
+            for unit in self.units:
+                unit.round_shards()
+                if unit.has_changed:
+                    unit.note_contents()
             self.begin_forward()
             root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
 
@@ -142,7 +144,8 @@ class UnitEngine(WrappingEngine):
                 for param, local in zip(params, flat_param.collect(), strict=True):
                     if local is not None and param in self._pass.sent:
                         shard = self._shards[param]
-                        self._gradients.add(shard, local.to(shard.state_device, param.dtype))
+                        stays_wide = self.view.sums_in_fp32 and local.itemsize > param.itemsize
+                        self._gradients.add(shard, local.to(shard.state_device, None if stays_wide else param.dtype))
             missed = self._pass.sent.difference(self._pass.used, earlier)
             self.drop_unused_gradients(missed)
 

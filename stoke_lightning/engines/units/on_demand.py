@@ -46,6 +46,8 @@ class OnDemandGather:
                 weights = self._gather(unit)
             else:
                 self._gather(other)
+        with torch.inference_mode(False):
+            weights = {param: unit.as_in_forward(param, weight) for param, weight in weights.items()}
         trained = [param for param in weights if param.requires_grad]
         unit.place(tracked(None, weights, trained)[1] if torch.is_grad_enabled() and trained else weights)
 

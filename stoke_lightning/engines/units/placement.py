@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stoke_lightning.engines.units.autocast import AutocastWeight
 from stoke_lightning.engines.units.choice import Slots
 from stoke_lightning.engines.units.gathered import GatheredWeight
+from stoke_lightning.modules.casting import with_edits
 from stoke_lightning.sharding.ops.dispatch import write_back
 
 
@@ -93,14 +94,18 @@ class Placement:
     def _take_edit(self, param: Any, weight: Tensor) -> None:
         self._versions[param] = weight._version
         with torch.no_grad():
-            write_back(param.value, _values(weight))
+            values = _values(weight).to(param.dtype)
+            if weight.dtype != param.dtype:
+                own = param.value.layout.take(values)
+                own.copy_(with_edits(param.value.local, own, weight.dtype))
+            write_back(param.value, values)
 
     def whole(self, param: Tensor) -> Tensor | None:
         if (weight := (self.placed or {}).get(param)) is None:
             return None
         if weight._version != self._versions[param]:
             self._take_edit(param, weight)
-        return _values(weight)
+        return _values(weight) if weight.dtype == param.dtype else None
 
     def before_rebinding(self, param: Tensor) -> None:
         """For the calls whose backward pass is still to come."""

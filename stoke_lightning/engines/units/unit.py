@@ -16,6 +16,7 @@ from stoke_lightning.engines.units.choice import Slots
 from stoke_lightning.engines.units.placement import Placement
 from stoke_lightning.engines.units.rebinding import keep_old_values, restore_old_values
 from stoke_lightning.engines.units.schedule import Schedule
+from stoke_lightning.modules.casting import HALF_TYPES
 from stoke_lightning.modules.staging import FreedMemory
 from stoke_lightning.sharding.layout import Flat
 from stoke_lightning.sharding.tensor import ShardedTensor
@@ -60,8 +61,10 @@ class Call:
 class Pass:
     """What the units of one module know of the current backward pass."""
 
-    def __init__(self, schedule: Schedule, after_writes: Callable[[list[FlatParam]], None]) -> None:
-        self.schedule, self.after_writes = schedule, after_writes
+    def __init__(
+        self, schedule: Schedule, after_writes: Callable[[list[FlatParam]], None], reduce_dtype: torch.dtype | None
+    ) -> None:
+        self.schedule, self.after_writes, self.reduce_dtype = schedule, after_writes, reduce_dtype
         self.running = False
         self.reduces = True
         # The parameters that this rank computed a gradient for, and those that all ranks sent one for.
@@ -82,6 +85,8 @@ class Unit(Placement):
         self.root = root
         self.names: dict[Tensor, str] = {}
         self.flat_params: list[tuple[FlatParam, list[Tensor]]] = []
+        # For each frozen weight that keeps its type, the engine's half-precision copy of this rank's shard.
+        self.rounded: dict[Tensor, Tensor] = {}
         # Whether the placed weights are the engine's own, for a training step.
         self.is_open = False
         self._pass, self._autocast = shared, autocast
@@ -106,8 +111,17 @@ class Unit(Placement):
         self.has_changed = False
         return before != self._contents
 
+    def round_shards(self) -> None:
+        if self.rounded:
+            exact = [param.value.local for param in self.rounded]  # type: ignore[attr-defined]
+            torch._foreach_copy_([*self.rounded.values()], exact)
+
+    def as_in_forward(self, param: Tensor, whole: Tensor) -> Tensor:
+        return whole.to(self.rounded[param].dtype) if param in self.rounded else whole
+
     def _forget_old_copies(self) -> None:
         if self.has_changed:
+            self.round_shards()
             self._pass.after_writes([flat_param for flat_param, _ in self.flat_params] if self.note_contents() else [])
 
     def before_rebinding(self, param: Tensor) -> None:
@@ -214,7 +228,7 @@ class Unit(Placement):
         self.unplace()
         self._free_copies()
         for flat_param, params in self.flat_params:
-            grads = [self._take_gradient(param) if sends else None for param in params]
+            grads = self._in_one_type(params, [self._take_gradient(param) if sends else None for param in params])
             on_host = sum(grad.nbytes for grad in grads if grad is not None and grad.is_cpu)
             flat_param.after_backward(grads)
             self._pass.freed.note(on_host)
@@ -231,6 +245,13 @@ class Unit(Placement):
             raise sparse_gradient_error(self.names[param])
         self._pass.used.add(param)
         return (grad.plain() if isinstance(grad, ShardedTensor) else grad).detach().reshape(-1)
+
+    def _in_one_type(self, params: Sequence[Tensor], grads: list[Tensor | None]) -> list[Tensor | None]:
+        """Some may be sums in fp32, which are rounded unless they are reduced in that type."""
+        dtype = self.rounded.get(params[0], params[0]).dtype
+        if dtype in HALF_TYPES and self._pass.reduce_dtype == torch.float32:
+            dtype = torch.float32 if any(grad is not None and grad.dtype != dtype for grad in grads) else dtype
+        return [None if grad is None else grad.to(dtype) for grad in grads]
 
     def finish(self) -> None:
         """At the end of a pass, or in place of one."""

@@ -33,6 +33,7 @@ class UnitOptions:
     staging: Staging
     compute_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
 
 
 class WrappingEngine(WindowEngine):
@@ -73,7 +74,7 @@ class WrappingEngine(WindowEngine):
             raise ValueError(f"The complex parameters {names} cannot be sharded. Use strategy='stoke_oss_sddp'.")
         if options.compute_dtype is not None:
             self.casting = replace(
-                self.casting, weights=options.compute_dtype, masters=True, keep_batchnorm=True, outputs=torch.float32
+                self.casting, weights=options.compute_dtype, keep_batchnorm=True, outputs=torch.float32
             )
         self.casting = replace(self.casting, buffers=options.buffer_dtype)
 
@@ -86,7 +87,7 @@ class WrappingEngine(WindowEngine):
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
         self._schedule = Schedule(self.turns, self._join_call)
-        self._pass = Pass(self._schedule, self.after_writes)
+        self._pass = Pass(self._schedule, self.after_writes, options.reduce_dtype)
         self._autocast = Autocast()
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}
@@ -105,6 +106,9 @@ class WrappingEngine(WindowEngine):
                     shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
                     if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
+                    if param in self.cast.types_in_use:  # the parameter is the exact shard, and forward gathers a copy
+                        unit.rounded[param] = shard.weight.data
+                        shard.weight = shard.master
         for unit in self.units:  # last, since a failure before leaves the module as it was
             for param in unit.slots:
                 shard = self._shards[param]
@@ -114,7 +118,7 @@ class WrappingEngine(WindowEngine):
         # Not the root's weights, which any code in a step may read and keep.
         for block in (block for block in assigned if block is not module):
             for name, param in block.named_parameters():
-                if slots_of_param := assigned[block].get(param):
+                if (slots_of_param := assigned[block].get(param)) and param not in self.cast.types_in_use:
                     owners = (owner for owner, _ in slots_of_param)
                     self._autocast.watch(self._shards[param], owners, role=(type(block), name))
         self._on_demand = OnDemandGather(self.units, self.ledger, keeps_fetched=options.fits_on_host)
@@ -125,7 +129,7 @@ class WrappingEngine(WindowEngine):
     def _shard(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
         for param in unit.slots:
-            kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
+            kinds.setdefault((self.cast.type_in_forward(param), param.requires_grad), []).append(param)
         for (dtype, trains), params in kinds.items():
             weights = [param.detach().to(self.ranks.device, copy=True).reshape(-1) for param in params]
             for param in params:
@@ -141,12 +145,14 @@ class WrappingEngine(WindowEngine):
         return (pair for unit in self.units for pair in unit.flat_params)
 
     def build_view(self) -> ShardView:
-        return ShardView(self._shards.values(), self.ledger, self.casting, whole_gradients=False)
+        view = ShardView(self._shards.values(), self.ledger, self.cast, whole_gradients=False)
+        view.sums_in_fp32 |= self.options.reduce_dtype == torch.float32
+        return view
 
     def release(self) -> None:
         for unit in self.units:
             unit.unplace()
-            unit.flat_params = []
+            unit.flat_params, unit.rounded = [], {}
             for param in unit.slots:
                 param.value.copy = None  # type: ignore[attr-defined]
         self._autocast.forget()

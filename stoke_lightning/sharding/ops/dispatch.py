@@ -46,6 +46,12 @@ def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _run(call: Call) -> Any:
     if not call.views:
         return call.run(lambda tensor: tensor)
+    if base_name(call.op) == "lerp":  # a frozen weight may follow a rounded one, and torch wants a single type
+        start, end = (operand[0] if isinstance(operand, list) else operand for operand in call.args[:2])
+        if end.dtype != start.dtype:
+            end = _run(Call(torch.ops.aten._to_copy.default, [end], {"dtype": start.dtype}))
+            operands = [call.args[0], [end] if isinstance(call.args[1], list) else end, *call.args[2:]]
+            return _run(Call(call.op, operands, call.kwargs))
     ledger = call.views[0].value.ledger
     if ledger.lockstep:
         ledger.trace.note((digest(call.op.name()), *(view.value.parameter for view in call.views)))
