@@ -36,6 +36,10 @@ class Placement:
 class _Variables(TorchElasticEnvironment):
     """Reads torchrun's environment variables, whoever set them. An existing process group takes precedence."""
 
+    @property
+    def main_address(self) -> str:
+        return os.environ.get("MASTER_ADDR", _THIS_MACHINE[0]) if dist.is_initialized() else super().main_address
+
     def world_size(self) -> int:
         return dist.get_world_size() if dist.is_initialized() else super().world_size()
 
