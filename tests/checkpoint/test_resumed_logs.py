@@ -227,6 +227,7 @@ class Counts(ValidationCallback):
         self.runs += 1
 
 
+@pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader` but have no `validation_step`")
 def test_a_callbacks_own_validation_runs_once_in_an_epoch():
     module = Everything(0)
     module.validation_step = None

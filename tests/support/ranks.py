@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import pickle
-import signal
 import socket
 import sys
 import time
@@ -42,7 +41,6 @@ class RankGroup:
                 waiting = [pipe for pipe in self.pipes if pipe not in results]
                 ready = wait(waiting, max(deadline - time.monotonic(), 0))
                 if not ready:
-                    self._print_stacks()
                     pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in waiting]} gave no answer in {TIMEOUT} s")
                 for pipe in ready:
                     succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
@@ -54,11 +52,6 @@ class RankGroup:
         for pipe in self.pipes:
             warned.issue_again(results[pipe][1])
         return [results[pipe][0] for pipe in self.pipes]
-
-    def _print_stacks(self):
-        for process in self.processes:
-            os.kill(process.pid, signal.SIGUSR1)
-            time.sleep(0.2)
 
     def _start(self):
         context, port = warm.CONTEXT, free_port()
@@ -85,7 +78,6 @@ def _serve(rank, size, accelerator, port, pipe, environment):
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread spins while the thread that woke it holds a lock. This keeps it from taking that thread's core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    faulthandler.register(signal.SIGUSR1, 2)
     gc.disable()
     import lightning as L
     import torch
@@ -107,12 +99,14 @@ def _serve(rank, size, accelerator, port, pipe, environment):
             gc.collect()
             gc.freeze()
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        faulthandler.dump_traceback_later(TIMEOUT - 1, file=2)
         try:
             with gpu.without_faults(), warned.recorded() as found:
                 result = function(*args, **kwargs)
             answer = pickle.dumps((True, (result, found)))
         except BaseException:
             answer = pickle.dumps((False, traceback.format_exc(limit=-12)))
+        faulthandler.cancel_dump_traceback_later()
         pipe.send_bytes(answer)
 
 

@@ -74,6 +74,7 @@ def fit_with_holes(strategy, recipe):
     return fit(strategy, None, recipe, Holes, settings=settings, callbacks=[ema]), ema.updates
 
 
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
 @pytest.mark.parametrize("strategy", ["stoke_single", "stoke_ddp", "stoke_fsdp"])
 def test_a_batch_that_a_loader_gives_as_none_is_skipped_alike(run, strategy):
     recipe = Recipe(batches=8, accumulate=2)

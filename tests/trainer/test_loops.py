@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import signal
 import warnings
 
 import lightning as L
@@ -149,7 +150,9 @@ class TestsItself(Logs):
 
 
 def fit_and_test_within(strategy):
+    handler = signal.getsignal(signal.SIGTERM)
     make_trainer(strategy).fit(model := TestsItself())
+    assert signal.getsignal(signal.SIGTERM) is handler, "a later run would hang on SIGTERM"
     return snapshot(model.net), model.result == make_trainer(strategy).test(model, verbose=False)
 
 

@@ -92,6 +92,8 @@ class RankLockstep(Lockstep):
         self._save_and_requeue = trainer._signal_connector._slurm_sigusr_handler_fn
         Patch.SIGTERM.on(trainer._signal_connector, self._on_sigterm, until)
         Patch.REQUEUE.on(trainer._signal_connector, self._on_requeue, until)
+        # If a hook starts another run, Lightning would keep this one's handlers, and later runs would call them.
+        until.callback(trainer._signal_connector.teardown)
         agreement.handlers[RequestKind.SIGNALS] = self._compare_signals
 
     # Batches
