@@ -33,7 +33,9 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
 
 def with_masters(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """Between runs, the weights that keep half precision are saved as their last run has left them."""
-    masters = {param: master for param in module.parameters() if (master := master_of(param)).dtype != param.dtype}
+    masters: dict[Tensor, Tensor] = {
+        param: master for param in module.parameters() if (master := master_of(param)).dtype != param.dtype
+    }
     for param, keys in keys_of(state, masters).items() if masters else ():
         state.update(dict.fromkeys(keys, masters[param]))
     return state

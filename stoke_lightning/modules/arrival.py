@@ -29,10 +29,12 @@ def master_of(param: Tensor) -> Tensor:
 class Arrival:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        half = {param: param.dtype for param in module.parameters() if param.dtype in HALF_TYPES}
+        half: dict[Tensor, torch.dtype] = {
+            param: param.dtype for param in module.parameters() if param.dtype in HALF_TYPES
+        }
         self.becomes_fp32 = bool(half) and all(param.requires_grad for param in half)
         # Of the half-precision weights of a module that keeps its types.
-        self.types: dict[Tensor, torch.dtype] = {} if self.becomes_fp32 else {**half}
+        self.types = {} if self.becomes_fp32 else half
 
     @torch.no_grad()
     def widen(self, saved: Mapping[str, Tensor], optimized: Collection[str]) -> None:

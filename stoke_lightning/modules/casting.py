@@ -113,7 +113,6 @@ class CastModule:
 
     def _choose_types(self, casting: Casting, weights: torch.dtype) -> None:
         """Also casts the buffers that are to be."""
-        dtype = casting.buffers or (weights if casting.rounds_all else None)
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in self._root.modules():
             if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
@@ -124,6 +123,7 @@ class CastModule:
                     self.types[param] = weights
                 elif param.dtype != weights and can_stay_unrounded(param):
                     self.types_in_use[param] = weights
+            dtype = casting.buffers or (weights if casting.rounds_all or isinstance(module, _BatchNorm) else None)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer.is_floating_point() and dtype is not None:
                     self._buffers.append((module, name, buffer.cpu()))

@@ -134,7 +134,7 @@ def mark(tensor: Tensor, rounded: torch.dtype) -> None:
 def unmark(tensor: Tensor) -> None:
     if isinstance(tensor, Unrounded):
         _, *base = type(tensor).__bases__
-        tensor.__class__ = base[0] if base else Tensor
+        tensor.__class__ = base[0] if base else Tensor  # type: ignore[assignment]
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -162,10 +162,13 @@ def _with_one_type(name: str, rounded: torch.dtype, args: Any, kwargs: dict[str,
     if name in _PAIRWISE:
         return (args[0], [end.to(start.dtype) for start, end in zip(*args[:2], strict=True)], *args[2:]), kwargs
     floats = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    if name == "batch_norm":  # whose input may be narrower
-        floats = floats[1:] if floats[-1].dtype == torch.float32 else floats
+    if name in ("batch_norm", "instance_norm"):  # the input may be narrower, and statistics must not be copied
+        others = [tensor for tensor in floats[1:] if not isinstance(tensor, nn.Parameter)]
+        if all(tensor.dtype == torch.float32 for tensor in floats[1:]) or any(t.dtype != torch.float32 for t in others):
+            return args, kwargs
     is_frozen_layer = name in _ROUNDED and any(isinstance(tensor, nn.Parameter) for tensor in floats)
     if not floats or (all(tensor.dtype == floats[0].dtype for tensor in floats) and not is_frozen_layer):
         return args, kwargs
     dtype = rounded if name in _ROUNDED else torch.float32 if name in _WIDENED else floats[0].dtype
+    dtype = dtype if kwargs.get("out") is None else kwargs["out"].dtype
     return _each(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, (args, kwargs))

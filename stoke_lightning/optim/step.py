@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from stoke_lightning.distributed.weighting import Weighting
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.hooks import without_users_hooks
+from stoke_lightning.modules.unrounded import plain
 from stoke_lightning.optim import norms
 from stoke_lightning.optim.accumulation import summing_in_fp32
 from stoke_lightning.optim.gradients import UsersGradients, plain_backward_error
@@ -122,7 +123,7 @@ class OptimizerStep:
         hooked = [shard.param for shard in self.view if shard.param._post_accumulate_grad_hooks]
         tables = [param._post_accumulate_grad_hooks for param in hooked if self.engine.ranks.agreement is not None]
         with without_users_hooks(tables) as hooks, self.view.writing("`backward`"), self.users.during_backward():
-            self._backward(loss, run, loss_index)
+            self._backward(plain(loss), run, loss_index)
         if self._users_code or any(hooks):
             self._expect_users_code()
         if any(hooks):

@@ -1,5 +1,7 @@
 """The gradients of half-precision weights are summed in fp32."""
 
+from itertools import product
+
 import lightning as L
 import pytest
 import torch
@@ -69,19 +71,28 @@ def errors(*args, **kwargs):
     return [error(*args[:2], count, *args[2:], **kwargs) for count in (1, WINDOW)]
 
 
-@pytest.mark.parametrize("model", [Regression, ReducedEachBatch])
-@pytest.mark.parametrize("strategy", [*STRATEGIES, "ddp"])
+# By default, one for each way in which a sum reaches an engine.
+USUAL = [("ddp", ReducedEachBatch), ("stoke_ddp", Regression), ("stoke_oss_sddp", Regression)]
+CASES = [
+    pytest.param(*case, marks=() if case in USUAL else pytest.mark.all_variants_only)
+    for case in product([*STRATEGIES, "ddp"], [Regression, ReducedEachBatch])
+]
+
+
+@pytest.mark.parametrize(("strategy", "model"), CASES)
 def test_a_long_window_is_at_most_twice_as_far_off_as_one_batch(run, strategy, model):
     for one, many in run(errors, strategy, model):
         assert many <= 2 * one < 0.02
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_horovod"])
 def test_also_if_a_norm_has_the_sum_reduced_after_each_batch(run, strategy):
     for one, many in run(errors, strategy, NormEachBatch):
         assert many <= 2 * one < 0.02
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("no_sync", [False, True])
 @pytest.mark.parametrize("strategy", FSDP)
 def test_reduce_dtype_float32_does_it_without_masters(run, strategy, no_sync):
