@@ -117,8 +117,8 @@ class FullyShardedStrategy(ShardingStrategy):
         reshard_after_forward: Free a unit's weights after its forward, and gather them again for backward.
         cpu_offload: Keep the shards of weights, gradients and optimizer state in host memory, and step there.
         compute_dtype: Run on "bfloat16" or "float16" weights, with fp32 masters.
-        reduce_dtype: The type in which gradients are reduced. By default that of the weights.
-        buffer_dtype: The type of floating buffers beside half-precision weights. By default that of the weights.
+        reduce_dtype: The type in which gradients are reduced. By default that of the weights. fp32 also sums in it.
+        buffer_dtype: The type of floating buffers beside half-precision weights. By default they keep their own.
     """
 
     wrap_order = UnitEngine.wrap_order
