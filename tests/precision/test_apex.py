@@ -209,7 +209,7 @@ def test_a_buffer_beyond_fp16s_range_is_named():
     model = Model()
     model.net.register_buffer("limit", torch.tensor(1e5))
     with pytest.warns(UserWarning, match="'limit' of Net has values that are infinite"):
-        make_trainer("stoke_single", "stoke_apex_o2", max_steps=1).fit(model)
+        make_trainer("stoke_single", "stoke_apex_o3", max_steps=1).fit(model)
     assert model.net.limit == 1e5
 
 

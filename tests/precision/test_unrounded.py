@@ -11,9 +11,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.support.oracle import snapshot
+from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import rank, world_size
-from tests.support.training import SHARDED_WEIGHTS, STRATEGIES, assert_identical, make_trainer
+from tests.support.training import (
+    SHARDED_WEIGHTS,
+    STRATEGIES,
+    Model,
+    assert_identical,
+    assert_matches,
+    fit,
+    make_trainer,
+)
 
 WIDTH = 16
 MASTERS = ["stoke_deepspeed_bf16", "stoke_apex_o2"]
@@ -207,3 +215,18 @@ def test_a_copy_of_the_module_runs_and_its_state_pickles_as_plain_tensors():
     make_trainer("stoke_single", "stoke_deepspeed_bf16", max_epochs=1).fit(module)
     assert_identical(*module.outputs)
     assert {type(value) for value in module.state.values()} == {torch.Tensor}
+
+
+class Unfreezes(Model):
+    def on_train_epoch_start(self):
+        unfreeze(self.net, self.trainer.optimizers[0], 6 * self.current_epoch)
+
+
+def unfreeze(net, optimizer, batch):
+    if batch == 6:
+        optimizer.add_param_group({"params": [net.hidden[0].bias.requires_grad_()]})
+
+
+def test_an_fp32_weight_that_is_unfrozen_stays_out_of_half_precision_buckets(run):
+    states = run(fit, "stoke_oss_sddp", "stoke_apex_o2", model=Unfreezes, settings={"reduce_buffer_size": 2**20})
+    assert_matches(train(Recipe(), before_batch=unfreeze), states, "stoke_apex_o2")

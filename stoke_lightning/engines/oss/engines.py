@@ -91,7 +91,7 @@ class SDDPEngine(_OwnedParameters, WindowEngine):
         self._arguments = arguments
 
     def wrap_model(self) -> None:
-        types = [str(dtype) for dtype in self.owners if dtype.is_floating_point]
+        types = sorted({str(param.dtype) for param in self.module.parameters() if param.requires_grad})
         if self._arguments["reduce_buffer_size"] and len(types) > 1:
             raise ValueError(
                 f"reduce_buffer_size={self._arguments['reduce_buffer_size']} needs parameters of one type, and these "

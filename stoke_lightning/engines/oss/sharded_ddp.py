@@ -5,12 +5,21 @@ from typing import Any
 
 import torch
 from fairscale.nn.data_parallel import ShardedDataParallel
+from fairscale.nn.misc import GradBucket
 from torch import Tensor, nn
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.oss.owners import Owners, as_trainable
 from stoke_lightning.engines.reduction import SendQueue
 from stoke_lightning.sharding.shards import put_back_grad
+from stoke_lightning.utils.overrides import overriding_class
+
+_has_room_for = GradBucket.can_add_grad_view
+
+
+def _fits_into(bucket: GradBucket, param: Tensor) -> bool:
+    """A weight that is unfrozen later may have another type, and is then reduced alone."""
+    return param.dtype == bucket.buffer.dtype and _has_room_for(bucket, param)
 
 
 class OrderedSDDP(ShardedDataParallel):
@@ -48,7 +57,7 @@ class OrderedSDDP(ShardedDataParallel):
         for param in grads:
             param.grad = None
         self._grad_to_be_reduced.clear()
-        with as_trainable(self._senders):
+        with as_trainable(self._senders), overriding_class(GradBucket, can_add_grad_view=_fits_into):
             super().refresh_trainable()
         # FairScale makes gradients views of its buckets for good. `zero_grad` would cut that link, and a weight that is
         # never used would get a gradient, and so decay. They are copied in and out instead.
