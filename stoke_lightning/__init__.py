@@ -41,6 +41,7 @@ from stoke_lightning.own_loop.stoke import Stoke
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
+from stoke_lightning.precision.fp8 import StokeFP8Precision
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
 from stoke_lightning.strategies.dp import StokeDPStrategy
@@ -92,6 +93,7 @@ __all__ = [
     "StokeDeepSpeedBF16Precision",
     "StokeDeepSpeedPrecision",
     "StokeDeepSpeedStrategy",
+    "StokeFP8Precision",
     "StokeFSDPStrategy",
     "StokeFairScaleFSDPStrategy",
     "StokeHorovodStrategy",

@@ -12,6 +12,7 @@ from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
+from stoke_lightning.precision.fp8 import StokeFP8Precision
 from stoke_lightning.precision.true import TruePrecision
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
@@ -51,6 +52,7 @@ PRECISIONS: dict[str, Callable[[], Precision]] = {
     **{f"stoke_apex_o{level}": partial(StokeApexPrecision, f"O{level}") for level in range(4)},
     "stoke_deepspeed": StokeDeepSpeedPrecision,
     "stoke_deepspeed_bf16": StokeDeepSpeedBF16Precision,
+    "stoke_fp8": StokeFP8Precision,
 }
 # What Lightning's own strings mean under a Stoke strategy.
 LIGHTNING_PRECISIONS: dict[str, Callable[[], Precision]] = {
@@ -76,6 +78,7 @@ REFUSED_PAIRS |= {
     ("stoke_xla", name): f"{reason}. Use precision='stoke_bf16', which keeps the weights in fp32."
     for name, reason in [
         ("stoke_deepspeed_bf16", "master weights are not available under XLA"),
+        ("stoke_fp8", "torchao's float8 products do not run under XLA"),
         ("bf16-true", "XLA rounds at other places than torch, so bf16 weights drift from those of a plain loop"),
     ]
 }

@@ -9,7 +9,7 @@ import torch
 
 from stoke_lightning.cli.availability import obstacle
 from stoke_lightning.cli.text import print_table
-from stoke_lightning.precision.base import product_type
+from stoke_lightning.precision.base import StokePrecision, product_type
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 
 _PACKAGES = "stoke-lightning torch lightning torchmetrics jsonargparse fairscale deepspeed horovod torch-xla matplotlib"
@@ -53,7 +53,10 @@ def _version(package: str) -> str:
 
 def _try_precision(name: str, device: str) -> str | None:
     """Try a matrix product in the precision's compute type. Returns the problem, or None."""
-    dtype = product_type({**PRECISIONS, **LIGHTNING_PRECISIONS}[name]().precision)
+    precision = {**PRECISIONS, **LIGHTNING_PRECISIONS}[name]()
+    if isinstance(precision, StokePrecision) and (why := precision.obstacle(torch.device(device))):
+        return f"no: {why}"
+    dtype = product_type(precision.precision)
     try:
         ones = torch.ones(2, 2, dtype=dtype, device=device)
         (ones @ ones).sum().item()

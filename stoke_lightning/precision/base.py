@@ -65,7 +65,13 @@ class StokePrecision(Precision):
             self._arrived_half = True
             internals.set_dtype(module, torch.float32)
 
+    def obstacle(self, device: torch.device) -> str | None:
+        """What it needs in order to run on that device and does not have, with the remedy."""
+        return None
+
     def new_run(self, strategy: Strategy, *, fitting: bool) -> Run:
+        if obstacle := self.obstacle(strategy.root_device):
+            raise ValueError(f"precision={self.name!r} {obstacle}")
         self.teardown()  # Lightning skips it if an `on_exception` hook raises, or a hook starts another run
         self.run = Run(strategy, self.run, fitting=fitting)
         return self.run

@@ -20,8 +20,9 @@ def precision_in(path):
 
 
 def test_the_configs_have_every_name():
+    """The digits model has no layer large enough for fp8."""
     assert {f"stoke_{overlay}" for overlay in OVERLAYS} == set(registry.STRATEGIES)
-    assert set(map(precision_in, [EXAMPLES / "digits.yaml", *OVERLAYS.values()])) == set(PRECISIONS)
+    assert set(map(precision_in, [EXAMPLES / "digits.yaml", *OVERLAYS.values()])) == set(PRECISIONS) - {"stoke_fp8"}
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.casting import Casting
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
-from stoke_lightning.registry import PRECISIONS
 from tests.support.gpu import TYPE, ForbidsWaits, GPUs
 from tests.support.models import tokens as weights
 from tests.support.models.uneven import Reports, Tokens
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.runs.checkpoints import FIXTURES, RECIPE, all_callbacks
+from tests.support.runs.matrix import PRECISIONS
 from tests.support.runs.one_process import BOTH, SHORT, on_two
 from tests.support.training import Model, assert_matches, assert_plain, make_trainer
 

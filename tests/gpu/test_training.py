@@ -5,7 +5,6 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from stoke_lightning.callbacks import Checkpoint, EMALoss, SyncedLoss, WeightEMA
-from stoke_lightning.registry import PRECISIONS
 from tests.support.gpu import COUNT, SIMULATED, ForbidsWaits, GPUs
 from tests.support.models import tokens as weights
 from tests.support.models.counts import Counts
@@ -13,6 +12,7 @@ from tests.support.models.variations import Sparse, Unfreezes, plain_sparse_loop
 from tests.support.oracle import Net, Recipe, global_batches, loss_of, snapshot, train
 from tests.support.runs.checkpoints import FIXTURES, PLUGINS, RECIPE, all_callbacks, net_state
 from tests.support.runs.gpu import fit_on_gpu
+from tests.support.runs.matrix import PRECISIONS
 from tests.support.training import (
     DISTRIBUTED,
     FSDP,

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stoke_lightning as stoke
 from stoke_lightning import callbacks
-from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS
+from stoke_lightning.registry import LIGHTNING_PRECISIONS
 from tests.support.logs import printed
 from tests.support.oracle import GLOBAL_BATCH, Net, Recipe, distance, global_batches, loss_of, snapshot, train
 from tests.support.runs.checkpoints import RECIPE, all_callbacks
-from tests.support.runs.matrix import WEIGHT_TYPES
+from tests.support.runs.matrix import PRECISIONS, WEIGHT_TYPES
 from tests.support.runs.one_process import BOTH, SHORT, on_two
 from tests.support.snippets import run_page
 from tests.support.training import Model, assert_identical, assert_matches, assert_plain, make_trainer, tolerance

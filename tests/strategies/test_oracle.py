@@ -7,9 +7,8 @@ from itertools import product
 import pytest
 import torch
 
-from stoke_lightning.registry import PRECISIONS
 from tests.support.oracle import Recipe, train
-from tests.support.runs.matrix import ALL_PRECISIONS, PAIRS, RECIPES, reference_for
+from tests.support.runs.matrix import ALL_PRECISIONS, PAIRS, PRECISIONS, RECIPES, reference_for
 from tests.support.training import DISTRIBUTED, OSS, SHARDED_TENSORS, STRATEGIES, assert_matches, fit, pairs
 
 ONE_OF_EACH_KIND = [None, "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16"]

@@ -4,10 +4,13 @@ from itertools import product
 
 import torch
 
-from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS
+from stoke_lightning import registry
+from stoke_lightning.registry import LIGHTNING_PRECISIONS, REFUSED_PAIRS
 from tests.support.oracle import Recipe, train
 from tests.support.training import STRATEGIES
 
+# tests/finetune has `stoke_fp8`, which needs torchao and a reference of its own.
+PRECISIONS = [name for name in registry.PRECISIONS if name != "stoke_fp8"]
 ALL_PRECISIONS = [None, *PRECISIONS, *LIGHTNING_PRECISIONS]
 PAIRS = [pair for pair in product(STRATEGIES, ALL_PRECISIONS) if pair not in REFUSED_PAIRS]
 
