@@ -12,9 +12,17 @@ from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
+from stoke_lightning.checkpoint.low_bit import gather_low_bit_state
 from stoke_lightning.modules.casting import HALF_TYPES
+from stoke_lightning.optim.low_bit_state import block_size, own_window
 from stoke_lightning.optim.masters import on_masters
-from stoke_lightning.optim.optimizers import has_elementwise_kernel, is_elementwise, is_torch_elementwise, sharded_state
+from stoke_lightning.optim.optimizers import (
+    has_elementwise_kernel,
+    is_elementwise,
+    is_low_bit,
+    is_torch_elementwise,
+    sharded_state,
+)
 from stoke_lightning.optim.whole_step import WholeMasters
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import ShardedTensor
@@ -33,6 +41,8 @@ def parameter_names(view: ShardView, optimizer: Optimizer) -> list[str]:
 
 def gather_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, Any]:
     """Every rank must call it. Where only rank 0 gets the whole state, the others keep their own part."""
+    if is_low_bit(optimizer):
+        return gather_low_bit_state(view, optimizer) if view.sharded else optimizer.state_dict()
     saved = optimizer.state_dict()
     shards = dict(enumerate(view.of(optimizer)))
     if "state" not in saved or stays_as_it_is(view):
@@ -104,9 +114,11 @@ def load_optimizer_state(
         if type(optimizer).__module__.startswith("torch.optim."):
             _check_shapes(shards, [saved["state"].get(index, {}) for index in indices])
         held = {i: s for i, s in zip(indices, shards, strict=True) if s.master is not None or shows_whole}
-        state |= {
-            i: _shard_state(view, s, saved["state"][i], shows_whole) for i, s in held.items() if i in saved["state"]
-        }
+        for index in (index for index in held if index in saved["state"]):
+            if is_low_bit(optimizer):
+                state[index] = own_window(saved["state"][index], held[index], block_size(optimizer), copy_part)
+            else:
+                state[index] = _shard_state(view, held[index], saved["state"][index], shows_whole)
         # Without `param_names`, torch keeps those of the live group, which are in the live order.
         groups.append({key: value for key, value in saved_group.items() if key != "param_names"} | {"params": [*held]})
     # torch casts state to the type of its parameter, so that must be the master.

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stoke_lightning.checkpoint.section import KEY
+from stoke_lightning.optim.low_bit_state import is_quantized_moment, repacked
 
 Place = tuple[str | int, ...]
 
@@ -17,7 +18,9 @@ def is_bulk(place: Place) -> bool:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+    if is_quantized_moment(value):
+        yield from tensors_in(vars(value))
+    elif isinstance(value, Tensor):
         yield value
     elif isinstance(value, (dict, list, tuple, set)):
         for item in value.values() if isinstance(value, dict) else value:
@@ -26,6 +29,8 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def map_tensors(value: Any, function: Callable[[Place, Tensor], Any], place: Place = ()) -> Any:
     """A copy with `function` applied to the tensors under str and int keys. Containers keep type and attributes."""
+    if is_quantized_moment(value):
+        return repacked(value, value.shape, value.device, map_tensors(vars(value), function, place))
     if isinstance(value, Tensor):
         return function(place, value)
     if not isinstance(value, (dict, list)) or next(tensors_in(value), None) is None:
@@ -39,5 +44,5 @@ def map_tensors(value: Any, function: Callable[[Place, Tensor], Any], place: Pla
 
 def put_at(root: Any, place: Place, value: Any) -> None:
     for key in place[:-1]:
-        root = root[key]
+        root = vars(root[key]) if is_quantized_moment(root[key]) else root[key]
     root[place[-1]] = value

@@ -53,6 +53,11 @@ def has_elementwise_kernel(optimizer: Any) -> bool:
     return is_known and not type(optimizer).__name__.startswith(("LAMB", "LARS"))  # they share bitsandbytes' step
 
 
+def is_low_bit(optimizer: Any) -> bool:
+    package = _own_step(optimizer.__class__).__module__.partition(".")[0]
+    return package in ("bitsandbytes", "torchao") and has_elementwise_kernel(optimizer)
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
     """Whether the optimizer evaluates the loss itself, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -104,6 +109,8 @@ def sharded_state(view: ShardView, shard: Shard, local: torch.Tensor) -> torch.T
 
 def adopt_state(optimizer: Optimizer, view: ShardView) -> None:
     """Fit the state that an optimizer has from before the run (Adagrad makes its own) to this rank's masters."""
+    if is_low_bit(optimizer) and view.sharded:  # `low_bit_state.state_of` does it
+        return
     keeps_shards = has_elementwise_kernel(optimizer)
     for owner in owners_of_state(optimizer):
         for shard in view.of(optimizer):

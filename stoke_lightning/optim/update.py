@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.hooks import without_users_hooks
+from stoke_lightning.optim.low_bit import LowBitStep
 from stoke_lightning.optim.masters import PreciseLoading, on_masters
-from stoke_lightning.optim.optimizers import fused, has_elementwise_kernel, is_torch_elementwise
+from stoke_lightning.optim.optimizers import fused, has_elementwise_kernel, is_low_bit, is_torch_elementwise
 from stoke_lightning.optim.whole_step import WholeMasters
 from stoke_lightning.sharding.shards import Shard
 
@@ -21,6 +22,7 @@ class Update:
         is_elementwise = is_torch_elementwise(optimizer) or has_elementwise_kernel(optimizer)
         self.steps_on_shards = self._view.sharded and is_elementwise
         self._whole = WholeMasters(self._view) if self._view.sharded and not is_elementwise else None
+        self._low_bit = LowBitStep(self._view, optimizer) if is_low_bit(optimizer) and not self._view.plain else None
         self._stepping = False
         self._hooks = ExitStack()
         if guarded:
@@ -47,9 +49,12 @@ class Update:
         with self._within_hooks(kwargs):
             self._begin()
             get_ready()
-            masters = on_masters(self._view, optimizer) if self._whole is None else self._whole.shown_to(optimizer)
-            with self._own_hooks_afterwards(), masters, fused(optimizer) if fuse else nullcontext():
-                optimizer.step(**kwargs)
+            if self._low_bit is not None:
+                self._low_bit.run(kwargs)
+            else:
+                masters = on_masters(self._view, optimizer) if self._whole is None else self._whole.shown_to(optimizer)
+                with self._own_hooks_afterwards(), masters, fused(optimizer) if fuse else nullcontext():
+                    optimizer.step(**kwargs)
             self._end(syncs_weights=True)
 
     def run_with_closure(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:

@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -65,6 +68,9 @@ def open_checkpoint(
             if not (isinstance(content, dict) and ("state_dict" in content or KEY in content)):
                 raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
     except pickle.UnpicklingError as error:
+        if "torchao.optim." in str(error) and "torchao.optim" not in sys.modules and find_spec("torchao"):
+            import_module("torchao.optim")  # which declares the classes of its optimizers' state safe
+            return open_checkpoint(path, weights_only, convert)
         raise pickle.UnpicklingError(
             f"{path} holds more than plain data. If you trust it, pass weights_only=False. {error}"
         ) from None
