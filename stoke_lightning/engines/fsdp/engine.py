@@ -50,6 +50,8 @@ class FSDPFlatParam:
         self._state: Any = self.module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
         self.params: list[Any] = self._group.fsdp_params
+        # For each of FSDP's groups in the module, all those of its unit.
+        self.unit_groups: dict[Any, list[Any]] = {}
 
     def shards(self) -> list[Tensor]:
         return [param.sharded_param._local_tensor.detach() for param in self.params]
@@ -78,7 +80,13 @@ class FSDPFlatParam:
             self._state._post_forward(self.module, (), None)
 
     def before_backward(self) -> None:
-        self._group.pre_backward(True)
+        """FSDP would prefetch one flat parameter, and a unit has one for each type, and for its frozen weights."""
+        group, own = self._group, self.unit_groups[self._group]
+        group.pre_backward(False)
+        place = group._post_forward_indices.pop() if group._post_forward_indices else 0
+        if group is own[-1] and place >= len(own):
+            for earlier in self.unit_groups[group.comm_ctx.post_forward_order[place - len(own)]]:
+                group._prefetch_unshard(earlier, "backward")
 
     def after_backward(self, grads: list[Tensor | None]) -> None:
         if any(grad is not None for grad in grads) and not all("_unsharded_param" in vars(p) for p in self.params):
@@ -119,11 +127,13 @@ class FSDPEngine(UnitEngine):
             else OffloadPolicy(),
         }
         self._memory = HostMemory()
+        self._unit_groups: dict[Any, list[Any]] = {}
         # FSDP shares its streams and its order of prefetching within one tree of modules.
         self.top: Any = _Weights([])
 
     def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
         flat_param = FSDPFlatParam(weights, self._mesh, root, **self._arguments)
+        flat_param.unit_groups = self._unit_groups
         if self.ranks.device.type == "cpu" and dist.get_backend() == "gloo":
             self._memory.serve(flat_param.module, flat_param.params, flat_param.nbytes)
         self.top.add_module(f"flat_param{len(self.top._modules)}", flat_param.module)
@@ -140,6 +150,9 @@ class FSDPEngine(UnitEngine):
     def start(self) -> None:
         self._state: Any = fully_shard(self.top, mesh=self._mesh)._get_fsdp_state()
         self._state._lazy_init()
+        for unit in self.units:
+            groups = [cast(FSDPFlatParam, flat_param)._group for flat_param, _ in unit.flat_params]
+            self._unit_groups.update(dict.fromkeys(groups, groups))
         self.until_release.callback(self._forget)
 
     def _forget(self) -> None:
@@ -149,6 +162,7 @@ class FSDPEngine(UnitEngine):
             for param in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
                 vars(param).clear()
         self.top = self._state = None
+        self._unit_groups.clear()
         self._memory.release()
 
     def after_writes(self, changed: list[Any]) -> None:
