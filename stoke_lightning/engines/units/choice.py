@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from stoke_lightning.modules.chains import is_chain
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.utils.patterns import name_matches
 from stoke_lightning.utils.settings import suggest
@@ -39,7 +40,8 @@ def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if block not in inner]
 
 
-def _blocks(parent: nn.Module, total: int) -> Iterator[nn.Module]:
+def _blocks(parent: nn.Module, total: int, *, chain: bool = False, optional: bool = False) -> Iterator[nn.Module]:
+    """`chain`: `parent` is a dict whose members all run. `optional`: it lies within a dict of alternatives."""
     names = getattr(parent, "_no_split_modules", None) or ()
     # Some models list their embeddings too, and read those weights from outside.
     named = [m for m in parent.modules() if type(m).__name__ in names and "Embedding" not in type(m).__name__]
@@ -47,12 +49,17 @@ def _blocks(parent: nn.Module, total: int) -> Iterator[nn.Module]:
         yield from (block for block in _outermost(named) if block is not parent)
         return
     kinds = Counter(type(child) for child in parent.children())
-    for child in parent.children():
+    # Any other dict may hold alternatives, and ranks that call different units cannot gather them together.
+    alternatives = isinstance(parent, nn.ModuleDict) and not chain
+    optional = optional or alternatives
+    for name, child in parent.named_children():
         size = _size(child)
-        # A dict usually holds alternatives, and ranks that call different units cannot gather them together.
-        repeated = kinds[type(child)] >= _LEAST_SIBLINGS and not isinstance(parent, nn.ModuleDict)
-        candidate = (repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and _is_called(child)
-        inner_blocks = [] if candidate and size <= _MOST * total else list(_blocks(child, total))
+        repeated = kinds[type(child)] >= _LEAST_SIBLINGS and not alternatives
+        candidate = (chain or repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and _is_called(child)
+        inner_blocks = []
+        if not candidate or size > _MOST * total:
+            is_inner_chain = isinstance(child, nn.ModuleDict) and not optional and is_chain(parent, name)
+            inner_blocks = list(_blocks(child, total, chain=is_inner_chain, optional=optional))
         if inner_blocks:
             yield from inner_blocks
         elif candidate and size and size >= _LEAST * total:
