@@ -12,8 +12,8 @@ from stoke_lightning.checkpoint.deferred import flat_part
 from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.checkpoint.storage import atomic
 from stoke_lightning.checkpoint.storage.file_writing import write_file
-from stoke_lightning.checkpoint.storage.mapped import release_pages
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.modules.pages import release_pages
 from stoke_lightning.utils.settings import flag, text
 
 _SAFETENSORS_TYPES = {

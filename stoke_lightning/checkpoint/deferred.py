@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stoke_lightning.checkpoint.storage.mapped import release_pages
+from stoke_lightning.modules.pages import release_pages
 
 # Attributes and methods that need only the shape and type, and so fetch nothing.
 _OUTLINE = frozenset(

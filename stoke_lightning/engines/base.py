@@ -188,11 +188,14 @@ class Engine:
                 shard.take(value).copy_(shard.master)
         # New storage, as the weight may be a view of an engine's flat buffer.
         like = torch.empty_strided(shard.shape, self._strides[shard.param], dtype=shard.dtype, device="meta")
-        whole = self.lasting_tensor(like, shard.param.device).copy_(value)
+        whole = self.lasting_weight(shard, like, value)
         if shard.is_sharded:
             aliased = shard.param.value  # type: ignore[attr-defined]
             release_views(aliased, whole if whole.dtype == aliased.local.dtype else whole.to(aliased.local.dtype))
         make_plain(shard.param, whole)
+
+    def lasting_weight(self, shard: Shard, like: Tensor, value: Tensor) -> Tensor:
+        return self.lasting_tensor(like, shard.param.device).copy_(value)
 
     def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
         """Room for a whole tensor that outlives the run."""

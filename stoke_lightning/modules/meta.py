@@ -1,13 +1,15 @@
 """Giving values to a module that was built on the meta device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# A sentinel, written to both ends of new storage, that shows later whether anything initialized it.
-_MARK, _MARK_BYTES = 0xA5, 16
+from stoke_lightning.modules.pages import LARGE_BYTES
+from stoke_lightning.modules.unread import Stored, Unread, assign, is_blank, is_unread, mark_blank
 
 
 def replace_tensors(root: nn.Module, new: Callable[[Tensor], Tensor | None]) -> list[Tensor]:
@@ -24,31 +26,31 @@ def replace_tensors(root: nn.Module, new: Callable[[Tensor], Tensor | None]) -> 
     return [tensor for tensor in made.values() if tensor is not None]
 
 
-def _ends(tensor: Tensor) -> list[Tensor]:
-    raw = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return [raw[:_MARK_BYTES], raw[-_MARK_BYTES:]]
-
-
 class Blanks:
     """The tensors that came from the meta device, and that nothing has filled yet."""
 
     def __init__(self) -> None:
         self._tensors: set[Tensor] = set()
 
-    def allocate(self, root: nn.Module, empty: Callable[[Tensor], Tensor]) -> None:
+    def allocate(self, root: nn.Module) -> None:
+        """A large weight gets its room only when it is used, since a checkpoint may spare it that."""
+
         def new(old: Tensor) -> Tensor | None:
             if not old.is_meta:
                 return None
-            return empty(old) if isinstance(old, nn.Parameter) else torch.empty_like(old, device="cpu")
+            if isinstance(old, nn.Parameter) and old.is_floating_point() and old.nbytes >= LARGE_BYTES:
+                return Unread(old, Stored(None, (old.dtype,)))
+            return mark_blank(torch.empty_like(old, device="cpu"))
 
-        for tensor in replace_tensors(root, new):
-            if tensor.numel():
-                self._tensors.add(tensor)
-                for end in _ends(tensor):
-                    end.fill_(_MARK)
+        self._tensors.update(tensor for tensor in replace_tensors(root, new) if tensor.numel())
 
     def _still_blank(self) -> set[Tensor]:
-        return {tensor for tensor in self._tensors if any(bool((end == _MARK).all()) for end in _ends(tensor))}
+        return set(filter(is_blank, self._tensors))
+
+    def give_back(self, root: nn.Module, tensors: set[Tensor] | None = None) -> None:
+        """After a failure, return them to the meta device, so that nothing takes their memory for values."""
+        blank, self._tensors = self._tensors if tensors is None else tensors, set()
+        replace_tensors(root, lambda tensor: torch.empty_like(tensor, device="meta") if tensor in blank else None)
 
     @torch.no_grad()
     def initialise(self, root: nn.Module) -> None:
@@ -61,7 +63,7 @@ class Blanks:
         names = [name for name, tensor in chain(root.named_parameters(), root.named_buffers()) if tensor in left]
         self._tensors = set()
         if names:
-            replace_tensors(root, lambda tensor: torch.empty_like(tensor, device="meta") if tensor in blank else None)
+            self.give_back(root, blank)
             raise ValueError(
                 f"{names} are on the meta device, and neither a checkpoint nor a `reset_parameters` method of their "
                 "module gave them values. Add one, or build them off the meta device, in `configure_model`."
@@ -79,10 +81,17 @@ def _initialise(module: nn.Module, blank: set[Tensor], model: nn.Module | None, 
     own = {*module.parameters(recurse=False), *module.buffers(recurse=False)}
     if not (own & blank or (tensors and tensors <= blank)):
         return
-    loaded = {tensor: tensor.clone() for tensor in tensors - blank}
+    loaded = {tensor: _copy_of(tensor) for tensor in tensors - blank}
     if reset := getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None)):
         reset()
     if model is not None:
         model._init_weights(module)  # type: ignore[operator]
     for tensor, value in loaded.items():
-        tensor.copy_(value)
+        if is_unread(value):
+            assign(tensor, value)
+        else:
+            tensor.copy_(value)
+
+
+def _copy_of(tensor: Any) -> Tensor:
+    return Unread(tensor, replace(tensor.stored)) if is_unread(tensor) else tensor.clone()

@@ -60,7 +60,7 @@ class StokePrecision(Precision):
         tensors = [t for t in (*module.parameters(), *module.buffers()) if t.dtype in HALF_TYPES]
         for tensor in tensors:
             tensor.grad = None
-            tensor.data = tensor.data.float()
+            tensor.data = tensor.detach().float()  # `.data` would read a weight that is still in its file
         if any(isinstance(tensor, nn.Parameter) for tensor in tensors):
             self._arrived_half = True
             internals.set_dtype(module, torch.float32)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _foreach_utils
 
 from stoke_lightning.distributed.places import users_place
+from stoke_lightning.modules.swapping import become
 from stoke_lightning.sharding.ops import dispatch
 from stoke_lightning.sharding.threads import pin_in_background
 from stoke_lightning.sharding.values import Value
@@ -169,15 +170,6 @@ def make_plain(tensor: Tensor, values: Tensor) -> None:
 
 
 def _become(tensor: Tensor, other: Tensor, kind: type) -> None:
-    """As `torch.utils.swap_tensors`, which refuses a tensor that has views or weak references, and drops its hooks."""
-    other.requires_grad_(tensor.requires_grad)
     if isinstance(tensor, View):  # an earlier autograd graph refers to the implementation that `other` gets
         vars(other)["value"] = tensor.value
-        other.__class__ = ShardedTensor
-    else:
-        other.__class__ = Tensor
-    tensor.__class__ = kind
-    torch._C._swap_tensor_impl(tensor, other)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if hooks := getattr(tensor, name):
-            setattr(tensor, name, hooks)
+    become(tensor, other, kind, ShardedTensor if isinstance(tensor, View) else Tensor)

@@ -20,12 +20,13 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
 from torch.optim import Optimizer
 
 from stoke_lightning.checkpoint.exchange import with_deferred_shards
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.checkpoint.storage.mapped import DeferringCopies
+from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
@@ -74,10 +75,6 @@ class StokeStrategy(Strategy):
     def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         """The engine for one `validate`, `test` or `predict`."""
         return Engine(ranks)
-
-    def host_tensor(self, like: Tensor) -> Tensor:
-        """Storage for a parameter that was built on the meta device."""
-        return torch.empty_like(like, device="cpu")
 
     def building(self) -> AbstractContextManager[None]:
         """Around code that makes or fills the whole parameters of the plain module."""
@@ -182,7 +179,7 @@ class StokeStrategy(Strategy):
             precision.prepare_module(module)
         self.model_to_device()
         if not self.run.fitting:
-            precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])
+            self._wrap(trainer, self.make_evaluation_engine(ranks, module), [])
             return
         if not isinstance(trainer.fit_loop.epoch_loop, EpochLoop):
             raise RuntimeError("A hook has replaced the Trainer's training loop. Replace it before calling `fit`.")
@@ -191,15 +188,20 @@ class StokeStrategy(Strategy):
         self.prepare_layers(ranks, self.run.until_teardown)
         self.setup_optimizers(trainer)
         internals.optimizers_to_device(self.optimizers, self.root_device)
-        precision.wrap(trainer, self.make_engine(ranks, module), self.optimizers)
+        self._wrap(trainer, self.make_engine(ranks, module), self.optimizers)
         precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
         if internals.layer_sync(self) is not None:
             self.run.lockstep.watch_batchnorm(module, self.run.until_teardown)
 
+    def _wrap(self, trainer: Trainer, engine: Engine, optimizers: list[Optimizer]) -> None:
+        """The engine may read this rank's shards from the checkpoint."""
+        with nullcontext() if self._loaded_path is None else checking_together(self.peers()):
+            self.stoke_precision.wrap(trainer, engine, optimizers)
+
     def _allocate(self) -> None:
         assert self.lightning_module is not None
-        self._blanks.allocate(self.lightning_module, self.host_tensor)
+        self._blanks.allocate(self.lightning_module)
 
     def teardown(self) -> None:
         self.model = self.lightning_module
@@ -323,7 +325,8 @@ class StokeStrategy(Strategy):
             edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
             for key in edited.keys() & {"state_dict", "current_model_state"}:
                 edited[key] = with_keys_of(self.lightning_module, edited[key])
-            state.load_module_state(self.run, self, edited, strict)
+            with DeferringCopies(() if self._loaded_path is None else edited["state_dict"].values()):
+                state.load_module_state(self.run, self, edited, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with state.naming_the_file(self._loaded_path):

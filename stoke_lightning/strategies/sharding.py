@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning.distributed.ranks import Ranks
@@ -105,9 +104,6 @@ class ShardingStrategy(DistributedStrategy):
     def model_sharded_context(self) -> Iterator[None]:
         with self.building():
             yield
-
-    def host_tensor(self, like: Tensor) -> Tensor:
-        return self.staging.empty(like) if self.shards_weights else super().host_tensor(like)
 
 
 class FullyShardedStrategy(ShardingStrategy):

@@ -21,7 +21,7 @@ def layers():
 def from_meta():
     with torch.device("meta"):
         module, blanks = layers(), Blanks()
-    blanks.allocate(module, lambda like: torch.empty_like(like, device="cpu"))
+    blanks.allocate(module)
     return module, blanks
 
 

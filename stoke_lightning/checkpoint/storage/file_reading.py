@@ -18,10 +18,10 @@ from zlib_ng.zlib_ng import crc32
 from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.atomic import is_local
-from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.storage.places import Places
 from stoke_lightning.checkpoint.storage.records import File, Record, Window, read_elements, share_by_size
 from stoke_lightning.checkpoint.tree import put_at
+from stoke_lightning.modules.pages import LARGE_BYTES
 
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
 _PICKLE = "data.pkl"

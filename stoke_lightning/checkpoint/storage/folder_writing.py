@@ -29,8 +29,8 @@ from stoke_lightning.checkpoint.storage.folder_index import (
     refuse_other_folder,
 )
 from stoke_lightning.checkpoint.storage.folder_reading import sealed
-from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.tree import Place, map_tensors
+from stoke_lightning.modules.pages import LARGE_BYTES
 from stoke_lightning.modules.staging import page_out, spill
 from stoke_lightning.sharding.layout import Span
 

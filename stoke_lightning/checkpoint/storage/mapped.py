@@ -1,37 +1,14 @@
-"""Keeping the pages of a memory-mapped checkpoint out of a rank's resident memory."""
+"""Loading weights from a mapped or deferred source, with as little of it in memory as possible."""
 
-import ctypes
-import mmap
-import os
-import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# Smaller tensors are read at once, and are not worth a system call.
-LARGE_BYTES = 2**16
-# Bits of an entry of /proc/self/pagemap, counted from bit 61. The one between them means "swapped".
-_FILE, _PRESENT = 1, 4
-
-
-def release_pages(tensor: Tensor) -> None:
-    """Drop the tensor's pages from this process if all are file-backed. A hook's edits are private pages, and stay."""
-    if sys.platform != "linux" or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
-        return
-    storage = tensor.untyped_storage()
-    if storage.nbytes() < LARGE_BYTES:
-        return
-    first, end = -(-storage.data_ptr() // mmap.PAGESIZE), (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE
-    with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:
-        flags = np.frombuffer(os.pread(table.fileno(), 8 * (end - first), 8 * first), np.uint64) >> np.uint64(61)
-        if len(flags) and np.isin(flags, (0, _FILE | _PRESENT)).all() and flags.any():
-            address, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+from stoke_lightning.modules.pages import release_pages
+from stoke_lightning.modules.staging import is_replaceable
+from stoke_lightning.modules.unread import can_defer, defer
 
 
 class ReleasingCopies(TorchFunctionMode):
@@ -42,3 +19,16 @@ class ReleasingCopies(TorchFunctionMode):
         if function is Tensor.copy_ and len(args) > 1:
             release_pages(args[1])
         return result
+
+
+class DeferringCopies(TorchFunctionMode):
+    """For `load_state_dict`: a weight that is not in memory only notes its source, which nothing may change later."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        self._sources = {source for source in sources if isinstance(source, Tensor)}
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_load = function is Tensor.copy_ and len(args) > 1 and args[1] in self._sources
+        if is_load and is_replaceable(args[0]) and can_defer(args[0], args[1]):
+            return defer(args[0], args[1])
+        return function(*args, **(kwargs or {}))

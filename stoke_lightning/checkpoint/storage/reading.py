@@ -17,9 +17,9 @@ from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.file_reading import Archive
-from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
+from stoke_lightning.modules.pages import LARGE_BYTES
 
 if TYPE_CHECKING:
     from stoke_lightning.checkpoint.storage.folder_reading import Folder

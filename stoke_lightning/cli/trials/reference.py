@@ -89,7 +89,7 @@ class _Replay(Callback):
         hold_schedulers(trainer, lambda: self._skips, self.until)
 
     def _fill(self, module: LightningModule, restore: Any) -> None:
-        Blanks().allocate(module, partial(torch.empty_like, device="cpu"))
+        Blanks().allocate(module)
         restore()
 
     @torch.no_grad()

@@ -1,8 +1,10 @@
 """Sharding a module's weights at the start of a run, and making them whole at its end."""
 
+import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +22,7 @@ from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
+from stoke_lightning.modules.unread import Stored, unread_among
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import shard_parameter
 
@@ -68,6 +71,7 @@ class WrappingEngine(WindowEngine):
     @torch.no_grad()
     def wrap_model(self) -> None:
         module, options = self.module, self.options
+        unread = self._agree_on_files()
         refuse_overlapping_parameters(module, "sharding")
         if names := [name for name, param in module.named_parameters() if param.is_complex() and param.requires_grad]:
             raise ValueError(f"The complex parameters {names} cannot be sharded. Use strategy='stoke_oss_sddp'.")
@@ -94,7 +98,7 @@ class WrappingEngine(WindowEngine):
             unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
-            self._shard(unit, exact)
+            self._shard(unit, exact, unread)
             return_freed_memory()
         self.start()
         for unit in self.units:
@@ -110,6 +114,8 @@ class WrappingEngine(WindowEngine):
                 shard = self._shards[param]
                 value = self.ledger.hold(shard.layout, shard.weight.data)
                 value.is_weight, value.copy = True, PlacedCopy(unit, param)
+                if param in unread:  # it becomes a plain parameter without being read
+                    param.data = torch.empty((), dtype=param.dtype).expand(param.shape)
                 shard_parameter(shard.param, value)
         # Not the root's weights, which any code in a step may read and keep.
         for block in (block for block in assigned if block is not module):
@@ -122,20 +128,38 @@ class WrappingEngine(WindowEngine):
         self.until_release.callback(self._calls.remove)
         self._calls.install()
 
-    def _shard(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
+    def _agree_on_files(self) -> dict[Tensor, Stored]:
+        """The weights that all ranks have unread, from the same file. They take the others from rank 0."""
+        unread = unread_among(self.module.parameters())
+        digests = [unread[param].digest() if param in unread else None for param in self.module.parameters()]
+        keys, everyone = zip(*self.ranks.all_gather_object((uuid.uuid4().hex, digests)), strict=True)
+        self._file_keys = (f"{keys[0]}-{number}" for number in count())
+        pairs = zip(self.module.parameters(), zip(*everyone, strict=False), strict=False)
+        return {param: unread[param] for param, its in pairs if param in unread and len(set(its)) == 1}
+
+    def _shard(self, unit: Unit, exact: dict[Tensor, Tensor], unread: dict[Tensor, Stored]) -> None:
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
         for param in unit.slots:
             kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
         for (dtype, trains), params in kinds.items():
-            weights = [param.detach().to(self.ranks.device, copy=True).reshape(-1) for param in params]
-            for param in params:
-                page_out(param)
-            self.ranks.broadcast(weights)
+            weights = self._whole_weights(params, dtype, unread)
             flat_param = self.shard_flat([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
             unit.flat_params.append((flat_param, params))
-            for param, weight, layout in zip(params, weights, flat_param.layouts, strict=True):
-                if weight.dtype != dtype and self.casting.masters:
-                    exact[param] = layout.take(weight).to("cpu", copy=True)
+            for index, (param, weight, layout) in enumerate(zip(params, weights, flat_param.layouts, strict=True)):
+                own = unread[param].read(layout.start, layout.stop) if param in unread else layout.take(weight)
+                if param in unread:
+                    flat_param.shards()[index].copy_(own)
+                if own.dtype != dtype and self.casting.masters:
+                    exact[param] = own.to("cpu", copy=True)
+
+    def _whole_weights(self, params: list[Tensor], dtype: torch.dtype, unread: dict[Tensor, Stored]) -> list[Tensor]:
+        """Flat and on the device: rank 0's values, or zeros where each rank reads its own shard afterwards."""
+        device = self.ranks.device
+        sent = {param: param.data.to(device, copy=True).reshape(-1) for param in params if param not in unread}
+        for param in sent:
+            page_out(param)
+        self.ranks.broadcast([*sent.values()])
+        return [sent[p] if p in sent else torch.zeros(p.numel(), dtype=dtype, device=device) for p in params]
 
     def _flat_params(self) -> Iterator[tuple[FlatParam, list[Tensor]]]:
         return (pair for unit in self.units for pair in unit.flat_params)
@@ -169,6 +193,12 @@ class WrappingEngine(WindowEngine):
         if together:
             super().restore(shard, together)
             page_out(shard.param)
+
+    def lasting_weight(self, shard: Shard, like: Tensor, value: Tensor) -> Tensor:
+        if self.options.fits_on_host:
+            return super().lasting_weight(shard, like, value)
+        key = next(self._file_keys)
+        return self.options.staging.machines_copy(like, value, key, lambda flag: self.ranks.any([flag])[0])
 
     def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
         return self.host_tensor(like)
