@@ -71,6 +71,39 @@ def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision
         assert (large_calls(last, itemsize), small_calls(last)) == (wanted, overflow + norm + agreement)
 
 
+class Adapted(Blocks):
+    """As under LoRA, each block has frozen and trained weights. Within each, backward notes the gathers so far."""
+
+    def __init__(self, recorder, trained):
+        super().__init__()
+        self.recorder = recorder
+        for name, param in self.named_parameters():
+            param.requires_grad_(name.endswith(trained))
+
+    def on_train_start(self):
+        for block in self.blocks:
+            block[0].register_forward_hook(lambda _, __, output: output.register_hook(self.note) and None)
+        self.gathered = []
+
+    def on_before_backward(self, _):
+        self.before = len(self.recorder.batches[-1]["broadcast"])
+
+    def note(self, _):
+        self.gathered.append(self.recorder.batches[-1]["broadcast"][self.before :])
+
+
+def gathers_in_backward(trained):
+    model = Adapted(recorder := RecordsTraffic(), trained)
+    make_trainer("stoke_fsdp", callbacks=[recorder], max_epochs=1).fit(model, DataLoader(torch.ones(2, WIDTH)))
+    return model.gathered[BLOCKS:]
+
+
+@pytest.mark.parametrize("trained", ["weight", "bias"])
+def test_backward_prefetches_the_next_units_frozen_and_trained_weights_and_no_more(ranks, trained):
+    unit = [2 * WIDTH * WIDTH] * 2 + [2 * WIDTH] * 2  # each rank broadcasts its half of the weight, then of the bias
+    assert ranks(2)(gathers_in_backward, trained) == [[2 * unit, 3 * unit, 3 * unit]] * 2
+
+
 def test_the_guards_cost_what_lightnings_own_does(ranks):
     [stock], [ours] = (ranks(2)(record, strategy, None, 1)[0] for strategy in ("ddp", "stoke_ddp"))
     assert stock == {"allreduce": [4 * NUMEL], "broadcast": [8]}
