@@ -95,6 +95,12 @@ def test_two_devices_of_one_process(strategy):
     assert_matches(reference(autocast=False), [snapshot(model.net)])
 
 
+def test_a_pipelines_threads_follow_autocast():
+    model = Model(new_net())
+    on_two("stoke_pipe", fp8(), settings={"chunks": 1, "checkpoint": "always"}).fit(model)
+    assert_matches(reference(), [snapshot(model.net)])
+
+
 @pytest.mark.parametrize("units", ["Block", "Linear"])
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
 def test_activation_checkpointing_computes_in_float8_again(run, strategy, units):

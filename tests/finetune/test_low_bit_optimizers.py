@@ -185,7 +185,7 @@ class WithConvolution(Net):
 
     def __init__(self):
         super().__init__(128, ())
-        self.embedding = bnb.nn.StableEmbedding(*self.embedding.weight.shape)
+        self.embedding = bnb.nn.Embedding(*self.embedding.weight.shape)
         self.blocks.append(Convolution(128, 128, (1, 3), padding="same").to(memory_format=torch.channels_last))
 
 

@@ -29,16 +29,14 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.embedding = nn.Embedding(WORDS, width)
-        self.blocks = nn.ModuleList(Block(width, hidden) for hidden in hiddens)
+        self.blocks = nn.Sequential(*(Block(width, hidden) for hidden in hiddens))
         self.head = nn.Linear(width, WORDS)
         self.head.weight = self.embedding.weight
         self.register_buffer("shift", torch.randn(width) / 7)
         nn.init.normal_(self.embedding.weight, std=0.1)
 
     def forward(self, words):
-        rows = self.embedding(words) + self.shift
-        for block in self.blocks:
-            rows = block(rows)
+        rows = self.blocks(self.embedding(words) + self.shift)
         return nn.functional.cross_entropy(self.head(rows).flatten(0, 1).float(), (3 * words % WORDS).flatten())
 
 
