@@ -148,8 +148,8 @@ def assign(tensor: Tensor, values: Tensor) -> None:
         return
     with torch.inference_mode(False):
         if isinstance(values, Unread):
-            become(tensor, Unread(values, values.stored), Unread)
             vars(tensor).update(stored=values.stored, _is_param=is_parameter)
+            become(tensor, Unread(values, values.stored), Unread)
         else:
             become(tensor, values.detach(), nn.Parameter if is_parameter else Tensor)
             for name in ("stored", "_is_param"):
