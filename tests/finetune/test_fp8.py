@@ -67,12 +67,29 @@ def test_ranks_match_a_plain_loop_that_rounds_the_same_parts(run, strategy):
     assert_matches(reference(parts=len(states)), states)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
-def test_row_wise_scales_do_not_depend_on_the_split(ranks, strategy, size):
+def test_row_wise_scales_do_not_depend_on_a_split_by_a_power_of_two(ranks, strategy, size):
     states, whole = ranks(size)(fit, strategy, fp8(autocast=False)), reference(autocast=False)
-    print(f"{strategy} on {size} ranks: {whole.error(states[0]):.1e}")
+    print(f"{strategy} on {size} ranks: {whole.overall_error(states[0]):.1e}")
     assert_matches(whole, states)
+
+
+@pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
+def test_three_ranks_match_a_plain_loop_of_three_parts(ranks, strategy):
+    """A rank's gradients are three times as large as within the whole batch, and so round to other float8 values."""
+    assert_matches(reference(parts=3, autocast=False), ranks(3)(fit, strategy, fp8(autocast=False)))
+
+
+def test_tensor_wise_scales_depend_most_on_the_split():
+    """The figures of docs/measurements.md."""
+    errors = []
+    for recipe, autocast, parts in [("rowwise", True, 2), ("rowwise", False, 3), ("tensorwise", False, 2)]:
+        whole = reference(recipe=recipe, autocast=autocast)
+        errors.append(whole.overall_error(reference(parts, recipe=recipe, autocast=autocast).end))
+        itself = whole.overall_error(reference(names=(), autocast=autocast).end)
+        print(f"{recipe}, autocast={autocast}: {errors[-1]:.1e} for {parts} parts, {itself:.1e} without float8")
+    assert errors[0] < HALF and max(errors) == errors[2]
 
 
 def test_the_reference_is_far_from_bf16_and_from_the_other_recipes():

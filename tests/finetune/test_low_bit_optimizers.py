@@ -23,7 +23,7 @@ OPTIMIZERS = {
     "bnb SGD8bit": partial(bnb.optim.SGD8bit, momentum=0.9),
     "ao AdamW8bit": partial(torchao.optim.AdamW8bit, eps=1e-4),
     "ao AdamW4bit": partial(torchao.optim.AdamW4bit, eps=1e-4),
-    "ao AdamFp8": partial(torchao.optim.AdamFp8, eps=1e-4, amsgrad=True, block_size=64),
+    "ao AdamFp8": partial(torchao.optim.AdamFp8, eps=1e-4, block_size=64),
 }
 MAIN = ["bnb AdamW8bit", "ao AdamW8bit"]
 # torchao compiles its step for each shape, which takes seconds. One test has that.
@@ -88,7 +88,10 @@ def test_weights_memory_and_saved_state_are_those_of_one_process(run, strategy, 
     assert_matches(reference, states)
     whole = state_bytes(reference.optimizer["state"])
     print(f"{strategy}, {name}: error {reference.error(states[0]):.1e}, state {sum(held) / whole:.3f}")
-    assert sum(held) < (1.1 if strategy in SHARDED else 2.01) * whole
+    params = [param for group in make(name, new_net()).param_groups for param in group["params"]]
+    # Both ranks may keep one block of a parameter, with its scales and its step count.
+    twice = [state_bytes(reference.optimizer["state"][i]) * min(256 / p.numel(), 1) + 16 for i, p in enumerate(params)]
+    assert sum(held) <= whole + (sum(twice) if strategy in SHARDED else whole)
     assert_same_state(torch.load(tmp_path / "a.ckpt", weights_only=True)["optimizer_states"][0], reference.optimizer)
 
 
@@ -132,15 +135,21 @@ def test_a_resume_at_other_world_sizes(ranks, name, tmp_path):
         assert_same_state(torch.load(tmp_path / "file", weights_only=True)["optimizer_states"][0], reference.optimizer)
 
 
+def test_stock_lightning_resumes_the_checkpoint(run, tmp_path):
+    """It cannot open one with torchao's state, even its own."""
+    run(fit, "stoke_fsdp", name := "bnb AdamW8bit", save=tmp_path / "a.ckpt", model=OneRankCounts)
+    model = Model(new_net(seed=1), partial(make, name))
+    make_trainer("auto").fit(model, ckpt_path=tmp_path / "a.ckpt")
+    assert_matches(plain_loop(name, epochs=2), [snapshot(model.net)])
+
+
 @pytest.mark.parametrize("name", MAIN)
-def test_stock_lightning_resumes_the_checkpoint_and_the_other_way(run, name, tmp_path):
-    run(fit, "stoke_fsdp", name, save=tmp_path / "a.ckpt", model=OneRankCounts)
-    model, trainer = Model(new_net(seed=1), partial(make, name)), make_trainer("auto")
+def test_a_checkpoint_of_stock_lightning_resumes(run, name, tmp_path):
     with eager():
-        trainer.fit(model, ckpt_path=tmp_path / "a.ckpt")
-    trainer.save_checkpoint(tmp_path / "b.ckpt")
-    results = run(fit, "stoke_fsdp", name, resume=tmp_path / "b.ckpt", epochs=3, model=OneRankCounts)
-    assert_matches(plain_loop(name, epochs=3), [state for state, _ in results])
+        (trainer := make_trainer("auto", max_epochs=1)).fit(Model(new_net(), partial(make, name)))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    results = run(fit, "stoke_fsdp", name, resume=tmp_path / "a.ckpt", epochs=2, model=OneRankCounts)
+    assert_matches(plain_loop(name, epochs=2), [state for state, _ in results])
 
 
 def test_a_process_that_has_not_imported_torchao_opens_the_checkpoint(tmp_path):

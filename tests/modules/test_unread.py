@@ -21,7 +21,6 @@ from tests.support.ranks import rank
 from tests.support.snippets import snippets
 from tests.support.training import SHARDED_WEIGHTS, assert_identical, assert_matches, make_trainer
 
-LARGE = sum(param.numel() for param in Net().parameters() if param.nbytes >= 2**16)
 
 
 def save(net, folder):
@@ -74,10 +73,11 @@ def fit(strategy, path, precision=None, dtype=torch.float32, model=Model, ckpt_p
     return snapshot(module.net), counts
 
 
-def assert_each_read_its_shards(counts):
+def assert_each_read_its_shards(counts, dtype=torch.float32):
+    large = sum(param.numel() for param in Net().to(dtype).parameters() if param.nbytes >= 2**16)
     assert [its["staged"] for its in counts] == [0] * len(counts)
-    assert sum(its["read"] for its in counts) == LARGE
-    assert max(its["read"] for its in counts) < 1.01 * LARGE / len(counts)
+    assert sum(its["read"] for its in counts) == large
+    assert max(its["read"] for its in counts) < 1.01 * large / len(counts)
 
 
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
@@ -98,7 +98,7 @@ def test_masters_have_the_files_values_as_the_modules_type_rounds_them(run, stra
         states, counts = zip(*run(fit, strategy, folder, "stoke_apex_o2", dtype, max_epochs=0), strict=True)
         expected = snapshot(Net().to(dtype).float())
         assert_identical(expected, *({key: value.float() for key, value in its.items()} for its in states))
-        assert_each_read_its_shards(counts)
+        assert_each_read_its_shards(counts, dtype)
 
 
 def save_after_an_epoch(path, format):

@@ -25,7 +25,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     """With a tied weight. No default side divides into blocks or by ranks."""
 
-    def __init__(self, width=127, hiddens=(133, 133, 35), seed=0):
+    def __init__(self, width=127, hiddens=(261, 261, 35), seed=0):
         super().__init__()
         torch.manual_seed(seed)
         self.embedding = nn.Embedding(WORDS, width)
@@ -55,7 +55,10 @@ def train_plainly(net, make_optimizer=sgd, parts=1, epochs=1, context=nullcontex
         for part in range(parts):
             with context():
                 loss = net(words[part::parts])
-            (loss / parts).backward()
+            loss.backward()
+        for param in net.parameters():
+            if param.grad is not None:
+                param.grad /= parts
         optimizer.step()
         optimizer.zero_grad()
         if after_step:
