@@ -37,7 +37,8 @@ def new_net(seed=0):
 
 def make(name, net):
     vectors, matrices = ([param for param in net.parameters() if param.ndim == ndim] for ndim in (1, 2))
-    return OPTIMIZERS[name]([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], lr=0.01)
+    kind = bnb.optim.LAMB8bit if name == "bnb LAMB8bit" else OPTIMIZERS[name]
+    return kind([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], lr=0.01)
 
 
 def plain_loop(name, net=None, **arguments):
@@ -112,6 +113,12 @@ def test_a_resume_under_another_strategy(run, first, second, format, name, tmp_p
     assert_matches(plain_loop(name, parts=2, epochs=2), states)
 
 
+def test_lamb_which_needs_whole_tensors_resumes_too(run, tmp_path):
+    run(fit, "stoke_fsdp", "bnb LAMB8bit", save=tmp_path / "a.ckpt")
+    states = [state for state, _ in run(fit, "stoke_fsdp", "bnb LAMB8bit", resume=tmp_path / "a.ckpt", epochs=2)]
+    assert_matches(plain_loop("bnb LAMB8bit", parts=2, epochs=2), states)
+
+
 class OneRankCounts(Model):
     """The mean of the ranks' gradients is exactly that of one process, on 1, 2 and 4 ranks."""
 
@@ -179,6 +186,7 @@ def test_state_of_another_size_is_refused(tmp_path):
         fit("stoke_single", "bnb AdamW8bit", resume=path, epochs=2)
 
 
+@pytest.mark.filterwarnings("ignore:OptimState8bit does not implement _stable_hash_for_caching")
 def test_torchaos_compiled_step(run):
     make_optimizer = partial(make, "ao AdamW8bit")
     assert_matches(train_plainly(Net(128, (70,)), make_optimizer, parts=2), run(fit_compiled, "stoke_fsdp"))

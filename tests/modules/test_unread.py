@@ -22,7 +22,6 @@ from tests.support.snippets import snippets
 from tests.support.training import SHARDED_WEIGHTS, assert_identical, assert_matches, make_trainer
 
 
-
 def save(net, folder):
     """As transformers does: in several files, and a tied weight under one name."""
     state = {key: value for key, value in net.state_dict().items() if key != "head.weight"}
