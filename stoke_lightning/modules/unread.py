@@ -80,8 +80,8 @@ class Unread(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, stored: Stored) -> "Unread":
-        strides = torch.empty_like(like, device="meta").stride()
-        self = Tensor._make_wrapper_subclass(cls, like.shape, strides, dtype=stored.types[-1], device="cpu")
+        strides, host = torch.empty_like(like, device="meta").stride(), torch.device("cpu")
+        self = Tensor._make_wrapper_subclass(cls, like.shape, strides, dtype=stored.types[-1], device=host)
         self.stored = stored
         return self
 
@@ -99,7 +99,7 @@ class Unread(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is torch.ops.aten.empty_like.default:
             like = torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="meta")
             return op(like, **{"device": args[0].device} | (kwargs or {}))

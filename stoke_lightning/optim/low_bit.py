@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from stoke_lightning.optim.low_bit_state import block_size, state_of, window, window_shape
 from stoke_lightning.optim.masters import master_gradient
@@ -21,9 +20,8 @@ _CutBlocks = dict[tuple[Shard, int], Tensor]
 class LowBitStep:
     """Steps one window at a time, so at most one is copied. Their kernels take one parameter at a time anyway."""
 
-    def __init__(self, view: ShardView, optimizer: Optimizer) -> None:
-        self._view, self._block = view, block_size(optimizer)
-        self._optimizer: Any = optimizer
+    def __init__(self, view: ShardView, optimizer: Any) -> None:
+        self._view, self._optimizer, self._block = view, optimizer, block_size(optimizer)
         self._without_hooks = inspect.unwrap(type(optimizer).step)
         self._is_bitsandbytes = hasattr(optimizer, "get_config")
         if self._is_bitsandbytes:  # it finds a layer's own settings, as StableEmbedding's, by the parameter's identity

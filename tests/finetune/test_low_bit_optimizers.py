@@ -15,7 +15,7 @@ from tests.support import scripts
 from tests.support.models.matrices import Model, Net, batches, train_plainly
 from tests.support.oracle import snapshot
 from tests.support.ranks import rank, world_size
-from tests.support.training import SHARDED, assert_identical, assert_matches, make_trainer
+from tests.support.training import SHARDED, assert_identical, assert_matches, held_of, make_trainer
 
 OPTIMIZERS = {
     "bnb AdamW8bit": partial(bnb.optim.AdamW8bit, eps=1e-4),
@@ -57,7 +57,7 @@ def leaves(value, path=()):
 def state_bytes(state):
     tables = ("qmap", "qmap1", "qmap2")
     tensors = [leaf for path, leaf in leaves(state).items() if torch.is_tensor(leaf) and path[-1] not in tables]
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    return sum(held_of(tensor).untyped_storage().nbytes() for tensor in tensors)
 
 
 def assert_same_state(found, expected):
