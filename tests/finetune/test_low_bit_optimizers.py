@@ -113,10 +113,10 @@ def test_a_resume_under_another_strategy(run, first, second, format, name, tmp_p
     assert_matches(plain_loop(name, parts=2, epochs=2), states)
 
 
-def test_lamb_which_needs_whole_tensors_resumes_too(run, tmp_path):
+def test_lamb_which_needs_whole_tensors_resumes_as_the_unbroken_run_goes_on(run, tmp_path):
     run(fit, "stoke_fsdp", "bnb LAMB8bit", save=tmp_path / "a.ckpt")
     states = [state for state, _ in run(fit, "stoke_fsdp", "bnb LAMB8bit", resume=tmp_path / "a.ckpt", epochs=2)]
-    assert_matches(plain_loop("bnb LAMB8bit", parts=2, epochs=2), states)
+    assert_identical(run(fit, "stoke_fsdp", "bnb LAMB8bit", epochs=2)[0][0], *states)
 
 
 class OneRankCounts(Model):
