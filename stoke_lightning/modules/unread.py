@@ -171,6 +171,13 @@ def defer(param: Any, source: Tensor) -> Tensor:
     return param
 
 
+def unrounded(tensor: Any, source: Tensor) -> Tensor | None:
+    """The same values in the source's own type, if `tensor` has yet to read them from there."""
+    if not (is_unread(tensor) and tensor.stored.source is source):
+        return None
+    return Unread(tensor, replace(tensor.stored, types=(source.dtype,)))
+
+
 def without_reading(function: Any, args: Any, kwargs: Any) -> Any:
     """A cast on the host, or an assignment to `.data`, which `Module.to` is made of. Else `NotImplemented`.
 

@@ -1,7 +1,8 @@
 """`stoke_fp8`: the matrix products of large linear layers in float8, on fp32 weights."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -59,10 +60,10 @@ class StokeFP8Precision(StokePrecision):
             return 'needs torchao. Install it with: pip install "stoke-lightning[fp8]"'
         return None
 
-    def prepare_module(self, module: LightningModule) -> None:
+    def prepare_module(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
         from stoke_lightning.precision.float8_linear import Float8Forward, Float8Product
 
-        super().prepare_module(module)
+        super().prepare_module(module, checkpoint)
         product = Float8Product(self.recipe, self.emulate)
         for layer in self._choose_layers(module):
             forward = Float8Forward(layer, product, follows_autocast=self.autocast_dtype is not None)

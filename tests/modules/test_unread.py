@@ -106,12 +106,29 @@ def save_after_an_epoch(path, format):
     trainer.save_checkpoint(path)
 
 
-@pytest.mark.parametrize("format", ["file", "folder"])
-def test_each_rank_reads_only_its_shards_of_a_checkpoint(run, format, tmp_path):
+@pytest.mark.parametrize(("format", "dtype"), [("file", torch.float32), ("folder", torch.bfloat16)])
+def test_each_rank_reads_only_its_shards_of_a_checkpoint(run, format, dtype, tmp_path):
     save_after_an_epoch(path := tmp_path / "a.ckpt", format)
-    states, counts = zip(*run(fit, "stoke_fsdp", None, ckpt_path=path, max_epochs=2), strict=True)
+    states, counts = zip(*run(fit, "stoke_fsdp", None, None, dtype, ckpt_path=path, max_epochs=2), strict=True)
     assert_matches(train_plainly(Net(), epochs=2), states)
-    assert_each_read_its_shards(counts)
+    assert_each_read_its_shards(counts, dtype)
+
+
+def fit_partly_frozen(strategy, path, precision, dtype):
+    with counting() as counts:
+        net = Net().to(dtype) if path is None else on_meta(path, dtype)
+        net.blocks[0].requires_grad_(False)
+        make_trainer(strategy, precision, max_epochs=1).fit(Model(net))
+    return snapshot(net), counts
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("stoke_deepspeed_bf16", torch.float32), (None, torch.bfloat16)])
+def test_frozen_weights_train_and_end_as_in_a_module_that_is_in_memory(run, folder, precision, dtype):
+    states, counts = zip(*run(fit_partly_frozen, "stoke_fsdp", folder, precision, dtype), strict=True)
+    assert_identical(run(fit_partly_frozen, "stoke_fsdp", None, precision, dtype)[0][0], *states)
+    assert sum(its["read"] for its in counts) == sum(
+        p.numel() for p in Net().to(dtype).parameters() if p.nbytes >= 2**16
+    )
 
 
 def refuse_damage(strategy, path):
