@@ -14,6 +14,7 @@ from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.names import plain_name
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim.step import OptimizerStep
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.strategies.base import StokeStrategy, holds_whole_module
@@ -54,7 +55,7 @@ def weight_matrices(engine: Engine, asker: object, patterns: Patterns | None) ->
         shards = [s for s in engine.view if len(s.shape) > 1 and s.param.requires_grad and s.param not in tables]
     else:
         shards = _select_shards(engine, patterns)
-    shards = [shard for shard in shards if shard.dtype.is_floating_point and shard.shape.numel()]
+    shards = [s for s in shards if s.dtype.is_floating_point and s.shape.numel() and not is_packed(s.param)]
     if not shards:
         raise ValueError(
             f"{type(asker).__name__} has no weights to work on. Name some in `params`, out of: "

@@ -17,6 +17,7 @@ from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.engines.embeddings import follow_max_norms
 from stoke_lightning.modules.casting import Casting, CastModule
 from stoke_lightning.modules.names import plain_parameters
+from stoke_lightning.modules.quantized import named_scales, prepare_quantized
 from stoke_lightning.modules.staging import FreedMemory, return_freed_memory
 from stoke_lightning.sharding.closing import gather_kept_tensors, release_views, state_values
 from stoke_lightning.sharding.layout import Replicated
@@ -63,11 +64,13 @@ class Engine:
         self.casting = casting
         if lazy := [name for name, param in module.named_parameters() if nn.parameter.is_lazy(param)]:
             raise ValueError(f"The parameters {lazy} have no shape yet. Run one forward pass before training.")
+        prepare_quantized(module, self.ranks.device, self.until_release)
         dense = [param for param in module.parameters() if param.layout == torch.strided]
         self._strides = {param: torch.empty_like(param, device="meta").stride() for param in dense}
         if self.broadcast_at_start:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
-            self.ranks.broadcast(self.synced(chain(module.named_parameters(), module.named_buffers())))
+            named = chain(module.named_parameters(), module.named_buffers(), named_scales(module))
+            self.ranks.broadcast(self.synced(named))
         self.cast = CastModule(module, Casting())
         self._connect(self.ranks.agreement if self.communicates else None)
         try:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.modules.quantized import parameter_like
 
 
 @contextmanager
@@ -15,7 +16,7 @@ def substituting(root: nn.Module, values: Mapping[Tensor, Tensor]) -> Iterator[d
 
     Giving the real ones another type or device would drop the hooks through which DDP sees their gradients.
     """
-    new = {param: nn.Parameter(value, param.requires_grad) for param, value in values.items()}
+    new = {param: parameter_like(param, value) for param, value in values.items()}
     slots = [(m._parameters, name, p) for m in root.modules() for name, p in m._parameters.items() if p in new]
     for registered, name, param in slots:
         registered[name] = new[param]

@@ -15,6 +15,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric
 
+from stoke_lightning.modules.quantized import is_quantized_layer
+
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -93,6 +95,8 @@ class CastModule:
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in root.modules():
             if module in self._precise or (keep_batchnorm and isinstance(module, _BatchNorm)):
+                continue
+            if is_quantized_layer(module):  # it casts its inputs to a type of its own
                 continue
             self.types |= {param: weights for param in module.parameters(recurse=False) if param.is_floating_point()}
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):

@@ -17,7 +17,6 @@ from stoke_lightning.optim.optimizers import needs_closure
 from stoke_lightning.own_loop.configs import ClipGradConfig, ClipGradNormConfig
 from stoke_lightning.sharding.shards import Shard, put_grad
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.strategies.checks import refuse_a_sharded_module
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.run import ranks_of
 
@@ -33,7 +32,7 @@ class LoopRun:
             raise RuntimeError(
                 "This model is in use by another Stoke object or a Trainer. Call `close()` on that first."
             )
-        refuse_a_sharded_module(model)
+        strategy.check_module(model)
         self.strategy, self.precision, self.window = strategy, strategy.stoke_precision, window
         # The backward passes of the current window.
         self.position = 0

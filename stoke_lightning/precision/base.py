@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, cast_floats
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.precision.cpu_autocast import fp32_operations
@@ -57,7 +58,7 @@ class StokePrecision(Precision):
 
     def prepare_module(self, module: LightningModule) -> None:
         """Give the plain module its lasting type: weights that arrive in half precision would lose small updates."""
-        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.dtype in HALF_TYPES]
+        tensors = [t for t in (*module.parameters(), *module.buffers()) if t.dtype in HALF_TYPES and not is_packed(t)]
         for tensor in tensors:
             tensor.grad = None
             tensor.data = tensor.data.float()

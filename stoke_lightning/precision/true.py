@@ -6,6 +6,7 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision
 
+from stoke_lightning.modules.quantized import packed_as_bytes
 from stoke_lightning.precision.base import StokePrecision
 
 
@@ -18,7 +19,8 @@ class TruePrecision(StokePrecision):
         self._stock = DoublePrecision() if precision == "64-true" else HalfPrecision(precision)
 
     def prepare_module(self, module: LightningModule) -> None:
-        self._stock.convert_module(module)
+        with packed_as_bytes(module):
+            self._stock.convert_module(module)
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return self._stock.tensor_init_context()

@@ -33,7 +33,7 @@ from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.checks import refuse_a_sharded_module
+from stoke_lightning.strategies.checks import check_packed_weights, refuse_a_sharded_module, refuse_unknown_tensors
 from stoke_lightning.trainer import internals, state
 from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
@@ -58,6 +58,7 @@ class StokeStrategy(Strategy):
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
     pad_evaluation = False
+    runs_4bit_layers = True
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     saves_together = False
     _loaded_path: str | Path | None = None
@@ -101,6 +102,12 @@ class StokeStrategy(Strategy):
 
     def check_devices(self) -> None:
         """Raise if the strategy cannot use the devices that the Trainer gave it."""
+
+    def check_module(self, module: torch.nn.Module) -> None:
+        """Raise if the plain module has tensors that this strategy cannot run."""
+        refuse_a_sharded_module(module)
+        refuse_unknown_tensors(module)
+        check_packed_weights(module, self.strategy_name, self.runs_4bit_layers)
 
     def refuses(self, precision: StokePrecision) -> str | None:
         """Why these settings cannot run with this precision and what can, or None if they can."""
@@ -175,7 +182,7 @@ class StokeStrategy(Strategy):
         assert self.accelerator is not None and self.lightning_module is not None
         self.accelerator.setup(trainer)
         module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
-        refuse_a_sharded_module(module)
+        self.check_module(module)
         self._allocate()
         with self.building():
             self._blanks.initialise(module)
@@ -314,11 +321,12 @@ class StokeStrategy(Strategy):
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        self.check_module(self.lightning_module)
         self._allocate()
         with self.building(), state.naming_the_file(self._loaded_path):
             if "state_dict" not in checkpoint:
                 raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
-            assert self.lightning_module is not None
             # In place, since `WeightAveraging` loads both of these itself.
             edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
             for key in edited.keys() & {"state_dict", "current_model_state"}:

@@ -32,6 +32,7 @@ class StokeDPStrategy(OneProcessStrategy):
     """
 
     strategy_name = "stoke_dp"
+    runs_4bit_layers = False
     wrap_order = DataParallelEngine.wrap_order
 
     @checked

@@ -38,6 +38,7 @@ class StokePipeStrategy(OneProcessStrategy):
     """
 
     strategy_name = "stoke_pipe"
+    runs_4bit_layers = False
     wrap_order = ("partition", "cast", "optimizer")
 
     @checked

@@ -46,6 +46,7 @@ class StokeXLAStrategy(OneProcessStrategy):
     """
 
     strategy_name = "stoke_xla"
+    runs_4bit_layers = False
     wrap_order = ("place", "optimizer")
 
     @checked

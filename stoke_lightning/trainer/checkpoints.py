@@ -16,6 +16,7 @@ from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.modules.names import with_keys_of
+from stoke_lightning.modules.quantized import loading_quantized
 from stoke_lightning.trainer import hooks
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.patches import Patch, setting, specialize
@@ -74,7 +75,8 @@ def load_into_compiled_parts() -> None:
             return original(cls, checkpoint, *args, **kwargs)
 
     def with_live_keys(original: Callable[..., Any], module: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(module, with_keys_of(module, state), *args, **kwargs)
+        with loading_quantized(module):
+            return original(module, with_keys_of(module, state), *args, **kwargs)
 
     Patch.LOAD_FROM_CHECKPOINT.install(load_state)
 

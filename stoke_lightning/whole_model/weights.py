@@ -13,6 +13,7 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine, engine_running
 from stoke_lightning.engines.full_weights import substituting, whole_weights
 from stoke_lightning.modules.names import uncompiled
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim import norms
 from stoke_lightning.strategies.base import StokeStrategy
 from stoke_lightning.trainer import internals
@@ -57,7 +58,7 @@ def weight_norm(module: nn.Module, norm_type: float = 2.0) -> Tensor:
     order = norm_order("norm_type", norm_type)
     module, engine = _find("weight_norm", module)
     with uncompressed(_callbacks(module if engine is None else engine.module)):
-        params = [param for param in module.parameters() if param.is_floating_point() or param.is_complex()]
+        params = [p for p in module.parameters() if (p.is_floating_point() or p.is_complex()) and not is_packed(p)]
         if engine is None or engine.has_full_weights:
             engine = Engine(Ranks(params[0].device if params else torch.device("cpu")))
             engine.describe(module)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from stoke_lightning.callbacks.periodic import SeesGradients
 from stoke_lightning.modules.names import plain_name
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim import norms
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.utils.overrides import overriding
@@ -72,7 +73,7 @@ class ComputeNorm(SeesGradients):
     def _see_gradients(self, trainer: Trainer, optimizer: Optimizer, scale: Tensor | float) -> None:
         view = self._engine.view
         if not self._weights:
-            shards = [shard for shard in view if shard.dtype.is_floating_point or shard.dtype.is_complex]
+            shards = [s for s in view if (s.dtype.is_floating_point or s.dtype.is_complex) and not is_packed(s.param)]
             self._weights = dict(zip(shards, norms.weight_norms(view, shards, self.norm_type).tolist(), strict=True))
         shards = [shard for shard in view.of(optimizer) if shard.param.requires_grad and shard not in self._gradients]
         each = norms.grad_norms(view, shards, self.norm_type) / scale

@@ -12,7 +12,7 @@ from torch.storage import TypedStorage, UntypedStorage
 from stoke_lightning.checkpoint.deferred import Deferred
 
 # Deferred tensors of these types are fetched only as they are written. Others are fetched while pickling.
-_STORED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_STORED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8)
 
 
 def own_storage(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.trials.trial import Trial
 from stoke_lightning.modules.meta import Blanks
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.trainer.internals import train_on
 from stoke_lightning.trainer.loops.epoch import hold_schedulers
 from stoke_lightning.trainer.patches import Patch
@@ -164,6 +165,8 @@ def replay(
     }
     distances, noisy = {}, 0
     for name, param in module.named_parameters():
+        if is_packed(param):
+            continue
         plain = param.detach().cpu().to(torch.promote_types(param.dtype, torch.float64))
         counts = callback.counts(name, param)
         distances[name] = {key: float((plain - other[name])[counts].norm()) for key, other in others.items()}

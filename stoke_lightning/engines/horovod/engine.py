@@ -17,6 +17,7 @@ from torch import Tensor
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.reduction import HookedEngine
+from stoke_lightning.modules.quantized import named_scales
 
 # Horovod's own wait spins, and takes the core from the thread that it waits for.
 _POLL_SECONDS = 1e-4
@@ -61,7 +62,8 @@ class HorovodEngine(HookedEngine):
     @torch.no_grad()
     def wrap_broadcast(self) -> None:
         self.until_release.enter_context(self._session)
-        tensors = self.synced([*self.module.named_parameters(), *self.module.named_buffers()])
+        module = self.module
+        tensors = self.synced([*module.named_parameters(), *module.named_buffers(), *named_scales(module)])
         # What the cast rounded too, or ranks would agree on the weights and differ in their masters.
         originals = self.cast.originals | self.cast.original_buffers()
         tensors = [t for t in (*tensors, *(originals[t] for t in tensors if t in originals)) if t.numel()]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor, nn
 
 from stoke_lightning.modules.names import plain_name
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.utils.patterns import name_matches
 from stoke_lightning.utils.settings import suggest
 
@@ -80,7 +81,7 @@ def _matching(root: nn.Module, wanted: Sequence[str]) -> list[nn.Module]:
 
 
 def assign_parameters(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.Module, Slots]:
-    """The floating parameters of each block and, first, of the root, which also gets those that blocks share."""
+    """The floating and 4-bit weights of each block and, first, of the root, which gets those that blocks share."""
     owners: dict[Tensor, nn.Module] = {}
     slots: Slots = {}
     is_block = set(blocks)
@@ -88,7 +89,7 @@ def assign_parameters(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[nn.M
     def visit(module: nn.Module, owner: nn.Module) -> None:
         owner = module if module in is_block else owner
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-            if param.is_floating_point() and param.numel():
+            if (param.is_floating_point() or is_packed(param)) and param.numel():
                 owners[param] = owner if owners.get(param, owner) is owner else root
                 if (module, name) not in slots.setdefault(param, []):
                     slots[param].append((module, name))

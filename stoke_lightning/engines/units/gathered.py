@@ -82,6 +82,16 @@ class GatheredWeight(_StandsForParameter, _GatheredView):  # type: ignore[metacl
     __setattr__ = object.__setattr__
 
 
+class GatheredCodes(GatheredWeight):
+    """Of a 4-bit weight. Its layer asks it for the scales."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["param"], name)
+
+
+GatheredCodes.__name__ = "Params4bit"  # by which peft knows that it must dequantize a weight
+
+
 def _keeping_track(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def view(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = method(self, *args, **kwargs)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from stoke_lightning.engines.units.autocast import AutocastWeight
 from stoke_lightning.engines.units.choice import Slots
-from stoke_lightning.engines.units.gathered import GatheredWeight
+from stoke_lightning.engines.units.gathered import GatheredCodes, GatheredWeight
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.sharding.ops.dispatch import write_back
 
 
@@ -58,7 +59,7 @@ class Placement:
 
     def show(self, param: Tensor, weight: Tensor) -> None:
         if type(weight) is Tensor:
-            weight.__class__ = GatheredWeight
+            weight.__class__ = GatheredCodes if is_packed(param) else GatheredWeight
         vars(weight).update(param=param, placement=self)
         for module, name in self._slots_of(param):
             vars(module)[name] = weight

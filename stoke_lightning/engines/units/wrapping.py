@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -14,11 +15,13 @@ from stoke_lightning.engines.units.autocast import Autocast
 from stoke_lightning.engines.units.calls import Calls
 from stoke_lightning.engines.units.choice import assign_parameters
 from stoke_lightning.engines.units.on_demand import OnDemandGather
+from stoke_lightning.engines.units.packed import PackedFlatParam
 from stoke_lightning.engines.units.placement import PlacedCopy
 from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
+from stoke_lightning.modules.quantized import is_packed, named_scales
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import shard_parameter
@@ -81,7 +84,7 @@ class WrappingEngine(WindowEngine):
         sharded = {param for slots in assigned.values() for param in slots}
         module._apply(lambda tensor: tensor if tensor in sharded else tensor.to(self.ranks.device))
         whole = [(name, param) for name, param in module.named_parameters() if param not in sharded]
-        self.ranks.broadcast(self.synced([*whole, *module.named_buffers()]))
+        self.ranks.broadcast(self.synced([*whole, *module.named_buffers(), *named_scales(module)]))
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
@@ -123,15 +126,20 @@ class WrappingEngine(WindowEngine):
         self._calls.install()
 
     def _shard(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
-        kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
+        kinds: dict[tuple[torch.dtype, bool, bool], list[Tensor]] = {}
         for param in unit.slots:
-            kinds.setdefault((self.cast.types.get(param, param.dtype), param.requires_grad), []).append(param)
-        for (dtype, trains), params in kinds.items():
+            kind = self.cast.types.get(param, param.dtype), param.requires_grad, is_packed(param)
+            kinds.setdefault(kind, []).append(param)
+        for (dtype, trains, packed), params in kinds.items():
             weights = [param.detach().to(self.ranks.device, copy=True).reshape(-1) for param in params]
             for param in params:
                 page_out(param)
             self.ranks.broadcast(weights)
-            flat_param = self.shard_flat([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
+            shard_flat = partial(self.shard_flat, trains=trains, root=unit.root)
+            if packed:
+                flat_param: FlatParam = PackedFlatParam(weights, shard_flat, self.ranks.rank)
+            else:
+                flat_param = shard_flat([weight.to(dtype) for weight in weights])
             unit.flat_params.append((flat_param, params))
             for param, weight, layout in zip(params, weights, flat_param.layouts, strict=True):
                 if weight.dtype != dtype and self.casting.masters:
