@@ -77,11 +77,14 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--timeout", type=amount, default=600, help="seconds for each run (default: 600)")
 
     inspect = add("inspect", "describe a checkpoint without loading its tensors")
-    export = add("export", "write a checkpoint as safetensors, or as a single file")
+    export = add("export", "write a checkpoint as safetensors, as a peft adapter, or as a single file")
     for command in (inspect, export):
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file or a sharded folder")
     inspect.add_argument("--tensors", action="store_true", help="also list each weight's shape and type")
-    export.add_argument("out", metavar="OUT", help="ends in .safetensors, or in .ckpt, .pt or .pth")
+    export.add_argument("out", metavar="OUT", help="ends in .safetensors, or in .ckpt, .pt or .pth; or a folder")
+    export.add_argument(
+        "--adapter", nargs="?", const="default", metavar="NAME", help="write this peft adapter into the folder OUT"
+    )
     export.add_argument("--prefix", default="", help="only this submodule's weights, under its own names")
     export.add_argument("--ema", action="store_true", help="the average that WeightEMA saved, not the live weights")
     return parser

@@ -4,7 +4,7 @@ Importing the package registers the names, as in `Trainer(strategy="stoke_oss_sd
 """
 
 from stoke_lightning import callbacks, data, registry
-from stoke_lightning.checkpoint.convert import export_safetensors, folder_to_file
+from stoke_lightning.checkpoint.convert import export_adapter, export_safetensors, folder_to_file
 from stoke_lightning.data import BucketedDistributedSampler
 from stoke_lightning.optim.param_groups import duplicate_params_map, group_optimizer_params
 from stoke_lightning.own_loop.configs import (
@@ -104,6 +104,7 @@ __all__ = [
     "callbacks",
     "data",
     "duplicate_params_map",
+    "export_adapter",
     "export_safetensors",
     "folder_to_file",
     "full_weights",

@@ -25,7 +25,8 @@ from stoke_lightning.strategies.pipe import StokePipeStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
 from stoke_lightning.strategies.xla import StokeXLAStrategy
 from stoke_lightning.trainer import hooks, internals
-from stoke_lightning.trainer.checkpoints import around_saves, load_into_compiled_parts
+from stoke_lightning.trainer.checkpoints import around_saves, given_checkpoint_io, load_into_compiled_parts
+from stoke_lightning.trainer.finetuning import saves_trainable_only
 from stoke_lightning.utils.settings import suggest
 
 T = TypeVar("T")
@@ -180,6 +181,11 @@ def check_pair(strategy: Strategy) -> None:
             raise ValueError(
                 f"precision={precision.name!r} cannot run under {type(strategy).__name__}, which casts and steps in "
                 f"its own way. Use 'ddp', a single device, or one of: {', '.join(STRATEGIES)}."
+            )
+        if saves_trainable_only(given_checkpoint_io(strategy)):
+            raise ValueError(
+                f"trainable_only=True cannot run under {type(strategy).__name__}, which would save every weight. "
+                f"Use one of: {', '.join(STRATEGIES)}."
             )
         return
     strategy.check_devices()

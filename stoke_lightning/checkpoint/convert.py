@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoke_lightning.checkpoint.adapters import Adapters
+from stoke_lightning.checkpoint.base_weights import left_out_of
 from stoke_lightning.checkpoint.deferred import flat_part
-from stoke_lightning.checkpoint.section import section_to_read
+from stoke_lightning.checkpoint.section import ADAPTERS, section_to_read
 from stoke_lightning.checkpoint.storage import atomic
 from stoke_lightning.checkpoint.storage.file_writing import write_file
+from stoke_lightning.checkpoint.storage.folder_index import INDEX
 from stoke_lightning.checkpoint.storage.mapped import release_pages
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.utils.patterns import listing
 from stoke_lightning.utils.settings import flag, text
 
 _SAFETENSORS_TYPES = {
@@ -59,14 +63,77 @@ def export_safetensors(
     state = _averaged(content, checkpoint) if flag("ema", ema) else content.get("state_dict", {})
     start = f"{prefix}." if prefix else ""
     chosen = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+    if left_out := [key for key in left_out_of(content) if key.startswith(start)]:
+        raise ValueError(
+            f"{checkpoint} holds only what trains, and lacks {listing(left_out)}. Export an adapter, or load it into "
+            "the module and save that."
+        )
     if not chosen:
         found = sorted({key.partition(".")[0] for key in state})
         raise ValueError(f"{checkpoint} has no weights under prefix={prefix!r}. Its names start with one of {found}.")
-    for key, value in chosen.items():
-        if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _SAFETENSORS_TYPES):
-            raise ValueError(f"safetensors cannot hold {start + key!r} of {checkpoint}: it is no dense, plain tensor.")
+    _check_plain({start + key: value for key, value in chosen.items()}, checkpoint)
     with atomic.replacing(*target) as stream:
         _write_safetensors(chosen, stream)
+
+
+def export_adapter(
+    checkpoint: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    *,
+    adapter: str = "default",
+    prefix: str = "",
+    ema: bool = False,
+    weights_only: bool = True,
+) -> None:
+    """Write a checkpoint's peft adapter as the folder that `PeftModel.from_pretrained` loads.
+
+    The peft model's other trained weights and its buffers go with it.
+
+    Args:
+        checkpoint: A file or a sharded folder, whole or of only what trains, as a local path or an fsspec URL.
+        folder: Where to write. An adapter in it is replaced, and other files stay.
+        adapter: The adapter's name.
+        prefix: The name of the peft model within the module, if there are several.
+        ema: Take the average that `WeightEMA` saved, and not the live weights.
+        weights_only: Refuse pickled objects other than plain data.
+    """
+    adapter, prefix = text("adapter", adapter), text("prefix", prefix).strip().removesuffix(".")
+    filesystem, name = atomic.locate(folder)
+    if filesystem.isfile(name) or filesystem.exists(f"{name}/{INDEX}"):
+        raise ValueError(f"{folder} is a file or a checkpoint. Pass the name of a folder for the adapter.")
+    content = open_checkpoint(checkpoint, flag("weights_only", weights_only)).content
+    entry = _adapter(section_to_read(content).get(ADAPTERS, {}), adapter, prefix, checkpoint)
+    state = _averaged(content, checkpoint) if flag("ema", ema) else content["state_dict"]
+    if missing := [key for key in entry["keys"].values() if key not in state]:
+        raise ValueError(f"{checkpoint} lacks the adapter's {listing(missing)}, which a hook has removed or renamed.")
+    _check_plain({key: state[key] for key in entry["keys"].values()}, checkpoint)
+    with atomic.replacing(filesystem, f"{name}/adapter_model.safetensors") as stream:
+        _write_safetensors({key: state[there] for key, there in entry["keys"].items()}, stream)
+    with atomic.replacing(filesystem, f"{name}/adapter_config.json") as stream:
+        stream.write(entry["config"].encode())
+
+
+def _adapter(adapters: Adapters, name: str, prefix: str, source: object) -> dict[str, Any]:
+    if not adapters:
+        raise ValueError(
+            f"{source} names no peft adapter. If its module has one, load it and save it under a Stoke strategy."
+        )
+    found = [named[name] for its, named in adapters.items() if name in named and prefix in ("", its)]
+    if len(found) != 1:
+        known = "; ".join(f"{[*named]} under prefix={its!r}" for its, named in adapters.items())
+        raise ValueError(f"{source} has {len(found)} adapters named {name!r} under prefix={prefix!r}. It has {known}.")
+    if problem := found[0].get("problem"):
+        raise ValueError(
+            f"The adapter {name!r} of {source} cannot be exported ({problem}). Load the checkpoint into the module, "
+            "and call the peft model's `save_pretrained`."
+        )
+    return found[0]
+
+
+def _check_plain(state: Mapping[str, Any], source: object) -> None:
+    for key, value in state.items():
+        if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _SAFETENSORS_TYPES):
+            raise ValueError(f"safetensors cannot hold {key!r} of {source}: it is no dense, plain tensor.")
 
 
 def _target(source: str | os.PathLike[str], file: str | os.PathLike[str]) -> tuple[Any, str]:

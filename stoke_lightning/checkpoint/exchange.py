@@ -32,6 +32,11 @@ _FAILED_WAIT_SECONDS = 3
 _CURRENT: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 
 
+def current_exchange() -> "Exchange":
+    """That of the save in progress. Without one, this rank has whole tensors, and works alone."""
+    return _CURRENT.get() or Exchange(Peers(), splits_writes=False)
+
+
 def for_checkpoint(view: ShardView, shard: Shard, part: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """The whole of a tensor that is laid out like the master. Every rank must call it.
 
@@ -139,6 +144,11 @@ class Exchange:
         deferred = Deferred(offer, shard.shape, dtype)
         self._lazy.append(ref(deferred))
         return deferred
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        """Its index in `offers`, if its values still are those of the ranks' shards."""
+        source = tensor.source if isinstance(tensor, Deferred) and tensor.value is None else None
+        return source.number if isinstance(source, Offer) and source.exchange is self else None
 
     @contextmanager
     def open(self) -> Iterator[None]:

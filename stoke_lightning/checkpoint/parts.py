@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stoke_lightning.checkpoint.section import KEY, STOCK_SCALER
+from stoke_lightning.checkpoint.section import ADAPTERS, BASE, KEY, STOCK_SCALER
 
 # For each part: its keys in the checkpoint, and in the `stoke` entry.
 PARTS = {
-    "model": (("state_dict",), ()),
+    "model": (("state_dict",), (BASE, ADAPTERS)),
     "optimizer": (("optimizer_states",), ("optimizer_parameters",)),
     "schedulers": (("lr_schedulers",), ()),
     "loss_scale": ((STOCK_SCALER,), ("loss_scales",)),

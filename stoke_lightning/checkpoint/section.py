@@ -8,6 +8,9 @@ import torch
 
 KEY = "stoke"
 FORMAT_VERSION = 2
+# That of a checkpoint of only what trains, which a release that knows no `BASE` must not take for a whole one.
+VERSION_WITHOUT_BASE = 3
+BASE, ADAPTERS = "base", "adapters"
 # Where Lightning's own fp16 plugin keeps its scale.
 STOCK_SCALER = "MixedPrecision"
 
@@ -29,9 +32,9 @@ def section_to_read(checkpoint: Mapping[str, Any], source: str = "The checkpoint
     version = section.get("version") if isinstance(section, Mapping) else None
     if not isinstance(version, int):
         raise ValueError(f"{source} has a {KEY!r} entry with no format version, so stoke-lightning did not write it.")
-    if version > FORMAT_VERSION:
+    if version > VERSION_WITHOUT_BASE:
         raise ValueError(
-            f"{source} has format version {version}, and this stoke-lightning reads up to {FORMAT_VERSION}. "
+            f"{source} has format version {version}, and this stoke-lightning reads up to {VERSION_WITHOUT_BASE}. "
             "Upgrade stoke-lightning."
         )
     return section

@@ -13,11 +13,14 @@ from stoke_lightning.precision.base import product_type
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 
 _PACKAGES = "stoke-lightning torch lightning torchmetrics jsonargparse fairscale deepspeed horovod torch-xla matplotlib"
+# With what needs each. They are not imported, which takes seconds and may reach for the network.
+_FINETUNING = {"peft": "LoRA", "bitsandbytes": "QLoRA", "torchao": "fp8"}
 _EXTRAS = ("stoke_deepspeed", "stoke_horovod", "stoke_xla")
 
 
 def run(options: Namespace) -> int:
-    print_table([["python", platform.python_version()], *([name, _version(name)] for name in _PACKAGES.split())])
+    packages = ([name, _version(name)] for name in (*_PACKAGES.split(), *_FINETUNING))
+    print_table([["python", platform.python_version()], *packages])
     devices = [["cpu", f"{platform.machine()}, {os.cpu_count()} cores"]]
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
@@ -48,7 +51,8 @@ def _version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return "not installed"
+        use = _FINETUNING.get(package)
+        return "not installed" + (f". For {use}: pip install {package}" if use else "")
 
 
 def _try_precision(name: str, device: str) -> str | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stoke_lightning.checkpoint.section import section_to_read
+from stoke_lightning.checkpoint.base_weights import left_out_of
+from stoke_lightning.checkpoint.section import ADAPTERS, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.reading import check_checkpoint, open_checkpoint
 from stoke_lightning.checkpoint.tree import tensors_in
@@ -24,6 +25,10 @@ def run(options: Namespace) -> int:
     labels = {"pytorch-lightning_version": "lightning", "epoch": "epoch", "global_step": "step"}
     rows += [(label, content[key]) for key, label in labels.items() if key in content]
     rows.append(("weights", _describe(tensors_in(state))))
+    if base := left_out_of(content):
+        rows.append(("left out", f"{len(base)} tensors of the frozen base"))
+    adapters = section.get(ADAPTERS, {})
+    rows.append(("adapters", ", ".join(f"{name} of {its!r}" for its, named in adapters.items() for name in named)))
     rows.append(("prefixes", ", ".join(dict.fromkeys(str(key).partition(".")[0] for key in state))))
     for number, optimizer in enumerate(content.get("optimizer_states", ())):
         rates = [group.get("lr") for group in optimizer.get("param_groups", ())]

@@ -32,9 +32,9 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
-from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.precision.base import StokePrecision, product_type
 from stoke_lightning.strategies.checks import check_packed_weights, refuse_a_sharded_module, refuse_unknown_tensors
-from stoke_lightning.trainer import internals, state
+from stoke_lightning.trainer import finetuning, internals, state
 from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.checkpoints import given_checkpoint_io, refuse_links_to_unfinished_saves
@@ -122,6 +122,8 @@ class StokeStrategy(Strategy):
         """Why it would go wrong under this strategy and what works, or None."""
         if averages_weights(callback) and (reason := self.hides_weights()):
             return f"it averages the module's parameters, and {reason}. Use stoke_lightning.callbacks.WeightEMA."
+        if averages_weights(callback) and finetuning.saves_trainable_only(self.checkpoint_io):
+            return "it cannot resume from trainable_only=True. Use stoke_lightning.callbacks.WeightEMA."
         return None
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
@@ -182,7 +184,6 @@ class StokeStrategy(Strategy):
         assert self.accelerator is not None and self.lightning_module is not None
         self.accelerator.setup(trainer)
         module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
-        self.check_module(module)
         self._allocate()
         with self.building():
             self._blanks.initialise(module)
@@ -205,8 +206,15 @@ class StokeStrategy(Strategy):
             self.run.lockstep.watch_batchnorm(module, self.run.until_teardown)
 
     def _allocate(self) -> None:
-        assert self.lightning_module is not None
-        self._blanks.allocate(self.lightning_module, self.host_tensor)
+        """The first look at the module as the user has built it, before a load or a cast."""
+        module = self.lightning_module
+        assert module is not None
+        self.check_module(module)
+        if finetuning.saves_trainable_only(self.checkpoint_io):
+            flag = self.stoke_precision.precision
+            cast = product_type(flag) if flag.endswith("-true") and flag != "32-true" else None
+            finetuning.note_base(module, self.peers(), self.root_device, cast)
+        self._blanks.allocate(module, self.host_tensor)
 
     def teardown(self) -> None:
         self.model = self.lightning_module
@@ -306,6 +314,9 @@ class StokeStrategy(Strategy):
         if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
             checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
         checkpoint = with_deferred_shards(checkpoint)
+        if self.lightning_module is not None:
+            trainable_only = finetuning.saves_trainable_only(self.checkpoint_io)
+            checkpoint = finetuning.for_saving(checkpoint, self.run, self.lightning_module, trainable_only)
         save = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
         if not self.saves_together:
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -321,12 +332,11 @@ class StokeStrategy(Strategy):
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        self.check_module(self.lightning_module)
         self._allocate()
         with self.building(), state.naming_the_file(self._loaded_path):
             if "state_dict" not in checkpoint:
                 raise ValueError("It holds no weights. Choose the parts that it has with LoadCheckpointStates.")
+            assert self.lightning_module is not None
             # In place, since `WeightAveraging` loads both of these itself.
             edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
             for key in edited.keys() & {"state_dict", "current_model_state"}:

@@ -31,13 +31,16 @@ class StokeCheckpointIO(CheckpointIO):
     Args:
         format: "file" is an ordinary Lightning checkpoint. In a "folder", each rank writes its own part.
         asynchronous: Write a folder while training goes on.
+        trainable_only: Leave out the frozen weights that still are as the module was built. Loading then checks that
+            the module has the same ones. Needs a Stoke strategy.
     """
 
     @checked
-    def __init__(self, format: str = "file", *, asynchronous: bool = False) -> None:
+    def __init__(self, format: str = "file", *, asynchronous: bool = False, trainable_only: bool = False) -> None:
         super().__init__()
         self.format = choice("format", format, ("file", "folder"))
         self.asynchronous = flag("asynchronous", asynchronous)
+        self.trainable_only = flag("trainable_only", trainable_only)
         if self.asynchronous and self.format == "file":
             raise ValueError(
                 "asynchronous=True needs format='folder': a file is gathered from all ranks as it is written."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
 from stoke_lightning.modules.names import with_keys_of
-from stoke_lightning.modules.quantized import loading_quantized
 from stoke_lightning.trainer import hooks
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.finetuning import loading
 from stoke_lightning.trainer.patches import Patch, setting, specialize
 from stoke_lightning.trainer.run import run_of
 from stoke_lightning.trainer.state import SavesMasters
@@ -65,17 +66,19 @@ def refuse_links_to_unfinished_saves(trainer: Trainer) -> None:
 
 
 def load_into_compiled_parts() -> None:
-    """Let `load_from_checkpoint` give the plain keys of our files to a module that compiles a part of itself."""
+    """Let `load_from_checkpoint` load our files as a strategy does, as into a module with a compiled part."""
 
     def load_state(original: Callable[..., Any], cls: Any, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         if KEY not in checkpoint or not issubclass(cls, LightningModule):
             return original(cls, checkpoint, *args, **kwargs)
         with ExitStack() as until:
-            Patch.LOAD_STATE_DICT.on_class(with_live_keys, until, cls)
+            Patch.LOAD_STATE_DICT.on_class(partial(with_live_keys, checkpoint), until, cls)
             return original(cls, checkpoint, *args, **kwargs)
 
-    def with_live_keys(original: Callable[..., Any], module: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
-        with loading_quantized(module):
+    def with_live_keys(
+        checkpoint: Any, original: Callable[..., Any], module: Any, state: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with loading(checkpoint, module, kwargs.get("strict", True), module.state_dict):
             return original(module, with_keys_of(module, state), *args, **kwargs)
 
     Patch.LOAD_FROM_CHECKPOINT.install(load_state)

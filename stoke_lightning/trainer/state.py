@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights
 from stoke_lightning.distributed.places import by_rank
-from stoke_lightning.modules.quantized import loading_quantized
 from stoke_lightning.optim.scaler import LossScaler
+from stoke_lightning.trainer.finetuning import loading
 from stoke_lightning.trainer.patches import checked_subclass
 from stoke_lightning.trainer.resume.restore import counters_of
 from stoke_lightning.trainer.run import Run
@@ -61,9 +62,13 @@ def module_state(run: Run, strategy: Strategy) -> dict[str, Any]:
 
 
 def load_module_state(run: Run, strategy: Strategy, checkpoint: Mapping[str, Any], strict: bool) -> None:
-    assert strategy.lightning_module is not None
-    # torch would take an error in a copy for a wrong shape.
-    with checking_together(Peers()), ReleasingCopies(), loading_quantized(strategy.lightning_module):
+    module, peers = strategy.lightning_module, getattr(strategy, "peers", Peers)
+    assert module is not None
+    with (
+        loading(checkpoint, module, strict, partial(module_state, run, strategy), peers, strategy.root_device),
+        checking_together(Peers()),  # torch would take an error in a copy for a wrong shape
+        ReleasingCopies(),
+    ):
         Strategy.load_model_state_dict(strategy, checkpoint, strict)
     if run.engine is not None and run.engine.wrapped:
         with run.engine.view.writing("the loading of weights"):

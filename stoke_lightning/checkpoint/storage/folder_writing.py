@@ -74,9 +74,7 @@ class FolderSave:
                 while name in names:
                     name += "_"
                 names.add(name)
-                source = tensor.source if isinstance(tensor, Deferred) and tensor.value is None else None
-                number = source.number if isinstance(source, Offer) and source.exchange is exchange else None
-                found[id(tensor)] = _Entry(name, tensor.shape, tensor.dtype, number)
+                found[id(tensor)] = _Entry(name, tensor.shape, tensor.dtype, exchange.number_of(tensor))
                 self._held[name] = tensor
             places.append((place, found[id(tensor)].name))
             return None
