@@ -56,6 +56,7 @@ nav:
       - precisions.md
       - sharding.md
       - your-code.md
+      - finetuning.md
       - uneven.md
       - checkpoints.md
       - cluster.md

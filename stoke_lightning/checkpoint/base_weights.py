@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +21,8 @@ from stoke_lightning.utils.patterns import listing
 # By key: `shape`, `dtype`, and a list `crc32`, of the values as they were built and as a precision has cast them.
 Description = dict[str, dict[str, Any]]
 
-# It outlives a run, so that a later one does not take a weight that was trained and then frozen for the base.
-_AS_BUILT: WeakKeyDictionary[nn.Module, Description] = WeakKeyDictionary()
+# The module's attribute for it. So no later run, in any process, takes a weight that was trained for the base.
+AS_BUILT = "_stoke_as_built"
 
 
 def parameter_keys(module: nn.Module) -> dict[Tensor, list[str]]:
@@ -57,16 +56,16 @@ def _is_the_same(found: Mapping[str, Any] | None, base: Mapping[str, Any] | None
 
 def note_base(module: nn.Module, exchange: Exchange, cast: torch.dtype | None) -> None:
     """Before anything loads or casts the plain module's weights. The run will give them the type `cast` for good."""
-    if exchange.peers.first(lambda: module not in _AS_BUILT):
+    if exchange.peers.first(lambda: AS_BUILT not in vars(module)):
         keys = [*chain(*parameter_keys(module).values())]
-        _AS_BUILT[module] = _describe(module, with_plain_keys(module.state_dict()), keys, exchange, cast)
+        vars(module)[AS_BUILT] = _describe(module, with_plain_keys(module.state_dict()), keys, exchange, cast)
 
 
 def without_base(
     checkpoint: dict[str, Any], module: nn.Module, frozen: Collection[list[str]], exchange: Exchange
 ) -> dict[str, Any]:
     """A shallow copy. `frozen` has the keys of each parameter that may be left out. Every rank must call it."""
-    state, built = checkpoint.get("state_dict", {}), _AS_BUILT.get(module, {})
+    state, built = checkpoint.get("state_dict", {}), vars(module).get(AS_BUILT, {})
     frozen = [[key for key in keys if key in state] for keys in frozen]
     found = _describe(module, state, [key for key in chain(*frozen) if key in built], exchange)
     unchanged = (keys for keys in frozen if all(_is_the_same(found.get(key), built.get(key)) for key in keys))
@@ -74,8 +73,8 @@ def without_base(
     if not base:
         if any(frozen) and exchange.peers.rank == 0:
             warnings.warn(
-                "trainable_only=True leaves nothing out, since no frozen weight is as it was when this process started "
-                "to run the module. Load the base in `__init__`, `setup` or `configure_model`.",
+                "trainable_only=True leaves nothing out, since no frozen weight is as it was when the first run "
+                "started. Load the base in `__init__`, `setup` or `configure_model`.",
                 stacklevel=2,
             )
         return checkpoint

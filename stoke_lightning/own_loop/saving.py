@@ -17,6 +17,7 @@ from stoke_lightning.own_loop.losses import LossTracker
 from stoke_lightning.own_loop.run import LoopRun
 from stoke_lightning.sharding.shards import Shard, gradients
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
+from stoke_lightning.trainer.finetuning import for_saving
 from stoke_lightning.trainer.state import (
     agree_on_checkpoint,
     load_optimizer_states,
@@ -45,7 +46,7 @@ def save(run: LoopRun, losses: LossTracker, path: str, extras: dict[str, Any] | 
         save_section(run.state, checkpoint)
         if extras is not None:
             section["extras"] = extras
-        plugin.save_checkpoint(checkpoint, path)
+        plugin.save_checkpoint(for_saving(checkpoint, run.state, run.engine.module, trainable_only=False), path)
 
 
 def _window(run: LoopRun) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from stoke_lightning.trainer.run import Run
 
 
 def saves_trainable_only(plugin: object) -> bool:
-    """Lightning's wrappers of a plugin pass the question on."""
-    return getattr(plugin, "trainable_only", False)
+    """Also within a wrapper, such as Lightning's `AsyncCheckpointIO`."""
+    return getattr(getattr(plugin, "checkpoint_io", plugin), "trainable_only", False)
 
 
 def note_base(module: nn.Module, peers: Peers, device: torch.device, cast: torch.dtype | None) -> None:

@@ -35,6 +35,7 @@ def test_the_pages_commands(stoke, project):
         outputs.append(done.out)
     doctor, dry, _, _, validated, inspected, _ = outputs
     assert re.search(r"stoke_fsdp +yes", doctor) and "dry run passed" in dry
+    assert re.search(r"peft +\d.*\nbitsandbytes +(\d|not installed. For QLoRA).*\ntorchao ", doctor)
     rows = re.findall(r"checkpoint_(\d+).ckpt +(\S+)", validated)
     assert [step for step, _ in rows] == ["6", "12", "18"] and len({error for _, error in rows}) == 3
     assert "4 tensors, 50 elements" in inspected

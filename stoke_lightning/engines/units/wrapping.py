@@ -105,7 +105,8 @@ class WrappingEngine(WindowEngine):
                 for index, (param, local) in enumerate(zip(params, flat_param.shards(), strict=True)):
                     shard = self._shards[param]
                     shard.layout = flat_param.layouts[index]
-                    shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
+                    held = local if local.numel() else local.new_empty(0)
+                    shard.master = shard.weight = nn.Parameter(held, held.is_floating_point())
                     if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
         for unit in self.units:  # last, since a failure before leaves the module as it was

@@ -15,6 +15,8 @@ from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from stoke_lightning.checkpoint.base_weights import AS_BUILT
+from stoke_lightning.modules.quantized import loading_quantized
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.trainer.patches import checked_subclass, setting
 
@@ -43,7 +45,7 @@ class _ReturningLauncher(_MultiProcessingLauncher):
 
     @override
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
-        with setting(self._strategy, _checkpoint_io=TorchCheckpointIO()):
+        with setting(self._strategy, _checkpoint_io=TorchCheckpointIO()), loading_quantized(trainer.lightning_module):
             super()._recover_results_in_main_process(worker_output, trainer)
 
     @override
@@ -55,11 +57,14 @@ class _ReturningLauncher(_MultiProcessingLauncher):
         # Through a file, like the weights: the parent empties the queue only after the worker has ended.
         with tempfile.NamedTemporaryFile(suffix=".pt", delete=False) as file:
             torch.save(results, file)
-        return {**super().get_extra_results(trainer), "worker_results": file.name}
+        base = vars(trainer.lightning_module).get(AS_BUILT)
+        return {**super().get_extra_results(trainer), "worker_results": file.name, AS_BUILT: base}
 
     @override
     def update_main_process_results(self, trainer: Trainer, extra: dict[str, Any]) -> None:
         super().update_main_process_results(trainer, extra)
+        if extra[AS_BUILT] is not None:
+            vars(trainer.lightning_module)[AS_BUILT] = extra[AS_BUILT]
         results = torch.load(extra["worker_results"], map_location="cpu", weights_only=True)
         os.remove(extra["worker_results"])
         for key, callback in _returning_callbacks(trainer).items():
