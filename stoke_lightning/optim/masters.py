@@ -84,7 +84,8 @@ def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
 
 def empty_master(view: ShardView, shard: Shard) -> Tensor:
     """For a rank that holds nothing of that parameter."""
-    return nn.Parameter(shard.weight.new_empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype))
+    empty = shard.weight.new_empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype)
+    return nn.Parameter(empty, empty.is_floating_point() or empty.is_complex())
 
 
 def _use_shards(view: ShardView, shard: Shard, master: Tensor, state: dict[str, Any]) -> dict[str, tuple[Any, Tensor]]:
