@@ -66,7 +66,7 @@ def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
         # A rank that holds nothing of a parameter steps on nothing, so that its state has the same entries.
         masters |= {shard: empty_master(view, shard) for shard, master in masters.items() if master is None}
     # The gradient on a whole parameter may not be the one that its owner steps with.
-    masters |= {s: nn.Parameter(s.param.data) for s, master in masters.items() if master is s.param and s.spans}
+    masters |= {s: as_master(s.param.data) for s, master in masters.items() if master is s.param and s.spans}
     apart = {shard: master for shard, master in masters.items() if master is not None and master is not shard.param}
     for shard, master in apart.items():
         master.grad = master_gradient(shard, master)
@@ -84,8 +84,12 @@ def on_masters(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
 
 def empty_master(view: ShardView, shard: Shard) -> Tensor:
     """For a rank that holds nothing of that parameter."""
-    empty = shard.weight.new_empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype)
-    return nn.Parameter(empty, empty.is_floating_point() or empty.is_complex())
+    return as_master(shard.weight.new_empty(0, dtype=shard.dtype if view.masters else shard.weight.dtype))
+
+
+def as_master(values: Tensor) -> nn.Parameter:
+    """An optimizer may also hold a frozen integer weight, such as a 4-bit one."""
+    return nn.Parameter(values, values.is_floating_point() or values.is_complex())
 
 
 def _use_shards(view: ShardView, shard: Shard, master: Tensor, state: dict[str, Any]) -> dict[str, tuple[Any, Tensor]]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from stoke_lightning.optim.masters import empty_master, master_gradient, replacing_parameters
+from stoke_lightning.optim.masters import as_master, empty_master, master_gradient, replacing_parameters
 from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.sharding.ops.owners import move_to
 from stoke_lightning.sharding.shards import Shard, ShardView, owners_of_state
@@ -85,7 +85,7 @@ class WholeMasters:
         local = empty_master(self._view, shard) if shard.master is None else shard.master
         value = self._value(shard, local)
         if shard not in self._masters:
-            self._masters[shard] = nn.Parameter(make_view(value, shard.shape))  # type: ignore[assignment]
+            self._masters[shard] = as_master(make_view(value, shard.shape))  # type: ignore[assignment]
         master = self._masters[shard]
         vars(master).update(vars(shard.param), value=value)
         master.requires_grad_(shard.param.requires_grad)

@@ -254,6 +254,18 @@ def with_a_trained_bias(model):
     model.net.features = Linear4bit(7, 13, compute_dtype=torch.bfloat16)
 
 
+def with_trained_codes(model):
+    from bitsandbytes.nn import Linear4bit
+
+    model.extra = Linear4bit(8, 8, quant_storage=torch.float32).to("cpu").requires_grad_()
+
+
+def on_the_meta_device(model):
+    from bitsandbytes.nn import Linear4bit
+
+    model.extra = Linear4bit(8, 8, device="meta")
+
+
 def repacked(model):
     from bitsandbytes.functional import _convert_weight_packed_for_cpu
     from bitsandbytes.nn import Linear4bit
@@ -268,8 +280,8 @@ def repacked(model):
         ("stoke_single", int8, "'net.hidden.2.weight' is a Int8Params"),
         ("stoke_single", of_torchao, "'net.features.weight' is a .*Tensor, which a Stoke strategy can neither"),
         ("stoke_single", with_a_trained_bias, "'net.features' would cast its trained bias"),
-        ("stoke_single", lambda model: model.requires_grad_(), "4-bit weight, and cannot be trained"),
-        ("stoke_single", lambda model: model.net.hidden[2].to("meta"), "4-bit weight, and is on the meta device"),
+        ("stoke_single", with_trained_codes, "4-bit weight, and cannot be trained"),
+        ("stoke_single", on_the_meta_device, "4-bit weight, and is on the meta device"),
         ("stoke_single", repacked, "'extra.weight' is a 4-bit weight, which an evaluation .* repacked"),
         ("stoke_dp", lambda _: None, "4-bit weight, which 'stoke_dp' cannot place"),
         ("stoke_pipe", lambda _: None, "4-bit weight, which 'stoke_pipe' cannot place"),
