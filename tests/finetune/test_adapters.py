@@ -58,7 +58,7 @@ BUILDS = {
     "lora": Base.adapted,
     "modules_to_save": partial(with_config, "LoraConfig", {"modules_to_save": ["input_layernorm"]}),
     "biases": partial(with_config, "LoraConfig", {"target_modules": ["q_proj"], "bias": "all"}),
-    "dora": partial(with_config, "LoraConfig", {"target_modules": ["q_proj"], "use_dora": True}),
+    "dora": partial(with_config, "LoraConfig", {"target_modules": ["down_proj"], "use_dora": True}),
     "ia3": partial(with_config, "IA3Config", {}),
     "trained norms": with_trained_norms,
     "frozen half": with_a_frozen_half,
