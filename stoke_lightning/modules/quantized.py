@@ -62,13 +62,14 @@ def prepare_quantized(root: nn.Module, device: torch.device, until: ExitStack) -
     layers = {name: layer for name, layer in root.named_modules() if is_quantized_layer(layer)}
     for name, layer in layers.items():
         bias, dtype = layer._parameters.get("bias"), getattr(layer, "compute_dtype", None)
-        if bias is not None and dtype not in (None, bias.dtype):
-            if bias.requires_grad:
-                raise ValueError(
-                    f"The 4-bit layer {name!r} would cast its trained bias from {bias.dtype} to {dtype} for good. "
-                    f"Freeze the bias, or give the layer the compute type {bias.dtype}."
-                )
-            bias.data = bias.data.to(dtype)
+        if bias is None:
+            continue
+        if bias.requires_grad and {bias.dtype, dtype or bias.dtype} != {torch.float32}:
+            raise ValueError(
+                f"The 4-bit layer {name!r} would cast its trained bias to its compute type for good, and lose small "
+                "updates. Freeze the bias, or make both fp32."
+            )
+        bias.data = bias.data.to(dtype or bias.dtype)
     # On some CPUs, evaluation would repack the weight in another shape, for a kernel that has no gradient.
     for layer in layers.values():
         until.enter_context(overriding(layer, support_avx512bf16_for_cpu=False))

@@ -187,7 +187,7 @@ class StokeStrategy(Strategy):
         self._allocate()
         with self.building():
             self._blanks.initialise(module)
-            precision.prepare_module(module)
+            precision.prepare_module(module, internals.loaded_checkpoint(trainer))
         self.model_to_device()
         if not self.run.fitting:
             precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])
@@ -209,6 +209,8 @@ class StokeStrategy(Strategy):
         """The first look at the module as the user has built it, before a load or a cast."""
         module = self.lightning_module
         assert module is not None
+        if self.run.engine is not None and self.run.engine.wrapped:  # a load in the middle of a run
+            return
         self.check_module(module)
         if finetuning.saves_trainable_only(self.checkpoint_io):
             flag = self.stoke_precision.precision

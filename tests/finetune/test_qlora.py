@@ -97,6 +97,17 @@ def test_autocast_with_a_bias_that_bitsandbytes_casts(run, folder, strategy, nam
     assert_matches(reference, states(run(fit, strategy, base.adapted, "stoke_bf16")))
 
 
+@pytest.mark.parametrize("compute", ["float32", "bfloat16"])
+@pytest.mark.parametrize("strategy", MAIN)
+def test_a_base_in_bf16_keeps_its_types_and_resumes_exactly(run, folder, strategy, compute, tmp_path):
+    base, path = Base(folder, "bfloat16", compute=compute, dtype="bfloat16"), tmp_path / "a.ckpt"
+    reference = plain_loop(base.adapted(), parts=2)
+    ends = states(run(fit, strategy, base.adapted, save=path, io={"trainable_only": True}))
+    assert_matches(reference, ends)
+    assert [value.dtype for value in ends[0].values()] == [value.dtype for value in reference.end.values()]
+    assert_identical(*ends, *states(run(fit, strategy, base.adapted, resume=path)))
+
+
 @pytest.mark.parametrize("precision", ["stoke_deepspeed_bf16", "stoke_apex_o2", "bf16-true"])
 @pytest.mark.parametrize("strategy", MAIN)
 def test_half_precision_weights_leave_the_codes_alone(run, folder, strategy, precision, tmp_path):

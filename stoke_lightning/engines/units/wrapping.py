@@ -36,6 +36,7 @@ class UnitOptions:
     staging: Staging
     compute_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
 
 
 class WrappingEngine(WindowEngine):
@@ -76,7 +77,7 @@ class WrappingEngine(WindowEngine):
             raise ValueError(f"The complex parameters {names} cannot be sharded. Use strategy='stoke_oss_sddp'.")
         if options.compute_dtype is not None:
             self.casting = replace(
-                self.casting, weights=options.compute_dtype, masters=True, keep_batchnorm=True, outputs=torch.float32
+                self.casting, weights=options.compute_dtype, keep_batchnorm=True, outputs=torch.float32
             )
         self.casting = replace(self.casting, buffers=options.buffer_dtype)
 
@@ -89,7 +90,7 @@ class WrappingEngine(WindowEngine):
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
         self._schedule = Schedule(self.turns, self._join_call)
-        self._pass = Pass(self._schedule, self.after_writes)
+        self._pass = Pass(self._schedule, self.after_writes, options.reduce_dtype)
         self._autocast = Autocast()
         block_names = {block: name for name, block in module.named_modules()}
         exact: dict[Tensor, Tensor] = {}
@@ -109,6 +110,9 @@ class WrappingEngine(WindowEngine):
                     shard.master = shard.weight = nn.Parameter(held, held.is_floating_point())
                     if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
+                    if param in self.cast.types_in_use:  # the parameter is the exact shard, and forward gathers a copy
+                        unit.rounded[param] = shard.weight.data
+                        shard.weight = shard.master
         for unit in self.units:  # last, since a failure before leaves the module as it was
             for param in unit.slots:
                 shard = self._shards[param]
@@ -118,7 +122,7 @@ class WrappingEngine(WindowEngine):
         # Not the root's weights, which any code in a step may read and keep.
         for block in (block for block in assigned if block is not module):
             for name, param in block.named_parameters():
-                if slots_of_param := assigned[block].get(param):
+                if (slots_of_param := assigned[block].get(param)) and param not in self.cast.types_in_use:
                     owners = (owner for owner, _ in slots_of_param)
                     self._autocast.watch(self._shards[param], owners, role=(type(block), name))
         self._on_demand = OnDemandGather(self.units, self.ledger, keeps_fetched=options.fits_on_host)
@@ -129,7 +133,7 @@ class WrappingEngine(WindowEngine):
     def _shard(self, unit: Unit, exact: dict[Tensor, Tensor]) -> None:
         kinds: dict[tuple[torch.dtype, bool, bool], list[Tensor]] = {}
         for param in unit.slots:
-            kind = self.cast.types.get(param, param.dtype), param.requires_grad, is_packed(param)
+            kind = self.cast.type_in_forward(param), param.requires_grad, is_packed(param)
             kinds.setdefault(kind, []).append(param)
         for (dtype, trains, packed), params in kinds.items():
             weights = [param.detach().to(self.ranks.device, copy=True).reshape(-1) for param in params]
@@ -150,12 +154,14 @@ class WrappingEngine(WindowEngine):
         return (pair for unit in self.units for pair in unit.flat_params)
 
     def build_view(self) -> ShardView:
-        return ShardView(self._shards.values(), self.ledger, self.casting, whole_gradients=False)
+        view = ShardView(self._shards.values(), self.ledger, self.cast, whole_gradients=False)
+        view.sums_in_fp32 |= self.options.reduce_dtype == torch.float32
+        return view
 
     def release(self) -> None:
         for unit in self.units:
             unit.unplace()
-            unit.flat_params = []
+            unit.flat_params, unit.rounded = [], {}
             for param in unit.slots:
                 param.value.copy = None  # type: ignore[attr-defined]
         self._autocast.forget()

@@ -34,6 +34,7 @@ class Base:
     kind: str = "nf4"
     double: bool = False
     compute: str = "float32"
+    dtype: str = "float32"
     lora: dict = field(default_factory=dict)
 
     def load(self):
@@ -46,7 +47,7 @@ class Base:
             bnb_4bit_use_double_quant=self.double,
             bnb_4bit_compute_dtype=self.compute,
         )
-        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32, quantization_config=config)
+        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=self.dtype, quantization_config=config)
 
     def adapted(self, seed=0):
         from peft import LoraConfig, get_peft_model
