@@ -1,11 +1,11 @@
 """A CRC-32 of each tensor's values, which is the same however the tensor is sharded."""
 
-import zlib
 from collections.abc import Collection, Mapping
 from functools import reduce
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from stoke_lightning.checkpoint.deferred import flat_part
 from stoke_lightning.checkpoint.exchange import Exchange
@@ -14,8 +14,6 @@ from stoke_lightning.modules.casting import HALF_TYPES
 from stoke_lightning.modules.staging import page_out
 
 _CHUNK = 2**20
-# zlib's polynomial, and the polynomials 1 and x^8, with the lowest power in the highest bit.
-_POLYNOMIAL, _ONE, _ONE_BYTE = 0xEDB88320, 1 << 31, 1 << 23
 
 
 def checksums(
@@ -44,7 +42,7 @@ def checksums(
 
     sums = dict.fromkeys(plan, 0)
     for _, key, checksum, nbytes in sorted(part for parts in peers.each(of_own_parts) for part in parts):
-        sums[key] = _shifted(sums[key], nbytes) ^ checksum
+        sums[key] = crc32_combine(sums[key], checksum, nbytes)
     return sums
 
 
@@ -54,27 +52,8 @@ def _checksum(values: Tensor, types: list[torch.dtype]) -> tuple[int, int]:
     checksum = nbytes = 0
     for start in range(0, len(values), _CHUNK):
         chunk = reduce(Tensor.to, types, values[start : start + _CHUNK].detach().cpu())
-        checksum = zlib.crc32(chunk.contiguous().view(torch.uint8).numpy().data, checksum)
+        checksum = crc32(chunk.contiguous().view(torch.uint8).numpy().data, checksum)
         nbytes += chunk.nbytes
     page_out(values)
     release_pages(values)
     return checksum, nbytes
-
-
-def _shifted(checksum: int, nbytes: int) -> int:
-    """What a CRC-32 adds to that of the bytes that follow, as in zlib's `crc32_combine`, which Python lacks."""
-    power = _ONE_BYTE
-    while nbytes and checksum:
-        if nbytes & 1:
-            checksum = _product(checksum, power)
-        power, nbytes = _product(power, power), nbytes >> 1
-    return checksum
-
-
-def _product(first: int, second: int) -> int:
-    result = 0
-    for bit in range(32):
-        if first & _ONE >> bit:
-            result ^= second
-        second = second >> 1 ^ (_POLYNOMIAL if second & 1 else 0)
-    return result
