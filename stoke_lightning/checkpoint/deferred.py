@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.modules.pages import release_pages
+from stoke_lightning.modules.unread import Unread
 
 # Attributes and methods that need only the shape and type, and so fetch nothing.
 _OUTLINE = frozenset(
@@ -69,6 +70,8 @@ class Deferred(Tensor):
 
 
 def flat_part(saved: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+    if isinstance(saved, Unread) and saved.stored.source is not None:  # which leaves it in its file
+        return saved.stored.read(start, saved.numel() if stop is None else stop)
     return saved.read(start, stop) if isinstance(saved, Deferred) else saved.reshape(-1)[start:stop]
 
 

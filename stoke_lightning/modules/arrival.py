@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stoke_lightning.modules.casting import HALF_TYPES, with_edits
 from stoke_lightning.modules.names import plain_name
+from stoke_lightning.modules.quantized import is_quantized_layer
 from stoke_lightning.modules.unread import is_unread, unrounded
 
 # By parameter, between runs.
@@ -31,8 +32,10 @@ def master_of(param: Tensor) -> Tensor:
 class Arrival:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        # A 4-bit layer has its own types.
+        self._quantized = {p for layer in filter(is_quantized_layer, module.modules()) for p in layer.parameters(False)}
         half: dict[Tensor, torch.dtype] = {
-            param: param.dtype for param in module.parameters() if param.dtype in HALF_TYPES
+            p: p.dtype for p in module.parameters() if p.dtype in HALF_TYPES and p not in self._quantized
         }
         self.becomes_fp32 = bool(half) and all(param.requires_grad for param in half)
         # Of the half-precision weights of a module that keeps its types.
@@ -43,7 +46,7 @@ class Arrival:
         """`saved` was just loaded into the module, which has rounded it. `optimized` names what its optimizers held."""
         buffers = () if self.types else self._module.named_buffers()
         for name, tensor in (*self._module.named_parameters(), *buffers):
-            if tensor.dtype not in HALF_TYPES:
+            if tensor.dtype not in HALF_TYPES or tensor in self._quantized:
                 continue
             is_frozen = tensor in self.types and not tensor.requires_grad and tensor not in _MASTERS
             exact: Any = saved.get(name)

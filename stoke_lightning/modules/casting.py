@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric
 
+from stoke_lightning.modules.quantized import is_quantized_layer
 from stoke_lightning.modules.unread import Unread
 from stoke_lightning.modules.unrounded import OneType, Unrounded, can_stay_unrounded, mark, plain, unmark
 
@@ -117,6 +118,8 @@ class CastModule:
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in self._root.modules():
             if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
+                continue
+            if is_quantized_layer(module):  # it casts its inputs to a type of its own
                 continue
             for param in (param for param in module.parameters(recurse=False) if param.is_floating_point()):
                 has_trained = param.dtype != casting.arrived.get(param, param.dtype)

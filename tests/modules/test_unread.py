@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from stoke_lightning import StokeCheckpointIO, load_safetensors
+from stoke_lightning.modules import unread
 from stoke_lightning.modules.staging import Staging
 from stoke_lightning.modules.unread import Stored, is_unread
 from tests.support.models.matrices import Model, Net, batches, train_plainly
@@ -129,6 +130,23 @@ def test_frozen_weights_train_and_end_as_in_a_module_that_is_in_memory(run, fold
     assert sum(its["read"] for its in counts) == sum(
         p.numel() for p in Net().to(dtype).parameters() if p.nbytes >= 2**16
     )
+
+
+def fit_an_adapter(strategy, folder, path, resumes):
+    (net := on_meta(folder)).blocks[:2].requires_grad_(False)
+    trainer = make_trainer(strategy, max_epochs=1 + resumes, plugins=[StokeCheckpointIO(trainable_only=True)])
+    with patch.object(unread, "_whole", side_effect=AssertionError("a weight was read into memory")):
+        trainer.fit(Model(net), ckpt_path=path if resumes else None)
+    trainer.save_checkpoint(path)
+    return snapshot(net)
+
+
+def test_a_checkpoint_of_what_trains_leaves_the_base_in_its_file(run, folder, tmp_path):
+    (net := Net()).blocks[:2].requires_grad_(False)
+    for resumes in (False, True):
+        states = run(fit_an_adapter, "stoke_fsdp", folder, tmp_path / "a.ckpt", resumes)
+    assert_matches(train_plainly(net, epochs=2), states)
+    assert "net.blocks.0.up.weight" not in torch.load(tmp_path / "a.ckpt", weights_only=True)["state_dict"]
 
 
 def refuse_damage(strategy, path):

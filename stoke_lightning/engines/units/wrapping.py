@@ -4,6 +4,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar
 
@@ -16,11 +17,13 @@ from stoke_lightning.engines.units.autocast import Autocast
 from stoke_lightning.engines.units.calls import Calls
 from stoke_lightning.engines.units.choice import assign_parameters
 from stoke_lightning.engines.units.on_demand import OnDemandGather
+from stoke_lightning.engines.units.packed import PackedFlatParam
 from stoke_lightning.engines.units.placement import PlacedCopy
 from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
+from stoke_lightning.modules.quantized import is_packed, named_scales
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.modules.unread import Stored, unread_among
 from stoke_lightning.sharding.shards import Shard, ShardView
@@ -86,7 +89,7 @@ class WrappingEngine(WindowEngine):
         sharded = {param for slots in assigned.values() for param in slots}
         module._apply(lambda tensor: tensor if tensor in sharded else tensor.to(self.ranks.device))
         whole = [(name, param) for name, param in module.named_parameters() if param not in sharded]
-        self.ranks.broadcast(self.synced([*whole, *module.named_buffers()]))
+        self.ranks.broadcast(self.synced([*whole, *module.named_buffers(), *named_scales(module)]))
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}
@@ -107,7 +110,8 @@ class WrappingEngine(WindowEngine):
                 for index, (param, local) in enumerate(zip(params, flat_param.shards(), strict=True)):
                     shard = self._shards[param]
                     shard.layout = flat_param.layouts[index]
-                    shard.master = shard.weight = nn.Parameter(local if local.numel() else local.new_empty(0))
+                    held = local if local.numel() else local.new_empty(0)
+                    shard.master = shard.weight = nn.Parameter(held, held.is_floating_point())
                     if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
                         shard.master = nn.Parameter(master)
                     if param in self.cast.types_in_use:  # the parameter is the exact shard, and forward gathers a copy
@@ -142,12 +146,17 @@ class WrappingEngine(WindowEngine):
         return {param: unread[param] for param, its in pairs if param in unread and len(set(its)) == 1}
 
     def _shard(self, unit: Unit, exact: dict[Tensor, Tensor], unread: dict[Tensor, Stored]) -> None:
-        kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
+        kinds: dict[tuple[torch.dtype, bool, bool], list[Tensor]] = {}
         for param in unit.slots:
-            kinds.setdefault((self.cast.type_in_forward(param), param.requires_grad), []).append(param)
-        for (dtype, trains), params in kinds.items():
+            kind = self.cast.type_in_forward(param), param.requires_grad, is_packed(param)
+            kinds.setdefault(kind, []).append(param)
+        for (dtype, trains, packed), params in kinds.items():
             weights = self._whole_weights(params, dtype, unread)
-            flat_param = self.shard_flat([weight.to(dtype) for weight in weights], trains=trains, root=unit.root)
+            shard_flat = partial(self.shard_flat, trains=trains, root=unit.root)
+            if packed:
+                flat_param: FlatParam = PackedFlatParam(weights, shard_flat, self.ranks.rank)
+            else:
+                flat_param = shard_flat([weight.to(dtype) for weight in weights])
             unit.flat_params.append((flat_param, params))
             for index, (param, weight, layout) in enumerate(zip(params, weights, flat_param.layouts, strict=True)):
                 own = unread[param].read(layout.start, layout.stop) if param in unread else layout.take(weight)
