@@ -92,6 +92,7 @@ def test_other_strategies_read_them_whole(run, strategy, folder):
 
 
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
+@pytest.mark.all_variants_only
 def test_masters_have_the_files_values_as_the_modules_type_rounds_them(run, strategy, folder):
     for dtype in (torch.float32, torch.bfloat16):
         states, counts = zip(*run(fit, strategy, folder, "stoke_apex_o2", dtype, max_epochs=0), strict=True)
