@@ -4,7 +4,8 @@ Importing the package registers the names, as in `Trainer(strategy="stoke_oss_sd
 """
 
 from stoke_lightning import callbacks, data, registry
-from stoke_lightning.checkpoint.convert import export_safetensors, folder_to_file
+from stoke_lightning.checkpoint.convert import export_adapter, export_safetensors, folder_to_file
+from stoke_lightning.checkpoint.storage.pretrained import load_safetensors
 from stoke_lightning.data import BucketedDistributedSampler
 from stoke_lightning.optim.param_groups import duplicate_params_map, group_optimizer_params
 from stoke_lightning.own_loop.configs import (
@@ -41,6 +42,7 @@ from stoke_lightning.own_loop.stoke import Stoke
 from stoke_lightning.precision.amp import StokeAMPPrecision, StokeBF16Precision
 from stoke_lightning.precision.apex import StokeApexPrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedBF16Precision, StokeDeepSpeedPrecision
+from stoke_lightning.precision.fp8 import StokeFP8Precision
 from stoke_lightning.strategies.ddp import StokeDDPStrategy
 from stoke_lightning.strategies.deepspeed import StokeDeepSpeedStrategy
 from stoke_lightning.strategies.dp import StokeDPStrategy
@@ -92,6 +94,7 @@ __all__ = [
     "StokeDeepSpeedBF16Precision",
     "StokeDeepSpeedPrecision",
     "StokeDeepSpeedStrategy",
+    "StokeFP8Precision",
     "StokeFSDPStrategy",
     "StokeFairScaleFSDPStrategy",
     "StokeHorovodStrategy",
@@ -104,11 +107,13 @@ __all__ = [
     "callbacks",
     "data",
     "duplicate_params_map",
+    "export_adapter",
     "export_safetensors",
     "folder_to_file",
     "full_weights",
     "grad_norm",
     "group_optimizer_params",
+    "load_safetensors",
     "make_folder",
     "unrolled_print",
     "weight_norm",

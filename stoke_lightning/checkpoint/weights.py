@@ -10,6 +10,7 @@ from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.arrival import master_of
+from stoke_lightning.modules.unread import is_unread
 from stoke_lightning.modules.unrounded import plain
 from stoke_lightning.sharding.tensor import ShardedTensor
 
@@ -20,7 +21,9 @@ def keys_of(state: Mapping[str, Any], tensors: Iterable[Tensor]) -> dict[Tensor,
     Found by memory, not by name, since state-dict hooks may rename keys.
     """
 
-    def place(tensor: Tensor) -> Hashable:
+    def place(tensor: Any) -> Hashable:
+        if is_unread(tensor):
+            return tensor.stored
         memory = tensor.value if isinstance(tensor, ShardedTensor) else tensor.untyped_storage()._cdata
         return memory, tensor.storage_offset(), tensor.shape, tensor.dtype
 

@@ -17,6 +17,7 @@ from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
 from stoke_lightning.engines.embeddings import follow_max_norms
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, CastModule
 from stoke_lightning.modules.names import plain_parameters
+from stoke_lightning.modules.quantized import named_scales, prepare_quantized
 from stoke_lightning.modules.staging import FreedMemory, return_freed_memory
 from stoke_lightning.sharding.closing import gather_kept_tensors, release_views, state_values
 from stoke_lightning.sharding.layout import Replicated
@@ -63,11 +64,13 @@ class Engine:
         self.casting = casting
         if lazy := [name for name, param in module.named_parameters() if nn.parameter.is_lazy(param)]:
             raise ValueError(f"The parameters {lazy} have no shape yet. Run one forward pass before training.")
+        prepare_quantized(module, self.ranks.device, self.until_release)
         dense = [param for param in module.parameters() if param.layout == torch.strided]
         self._strides = {param: torch.empty_like(param, device="meta").stride() for param in dense}
         if self.broadcast_at_start:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
-            self.ranks.broadcast(self.synced(chain(module.named_parameters(), module.named_buffers())))
+            named = chain(module.named_parameters(), module.named_buffers(), named_scales(module))
+            self.ranks.broadcast(self.synced(named))
         self.cast = CastModule(module, Casting())
         self._connect(self.ranks.agreement if self.communicates else None)
         try:
@@ -188,11 +191,14 @@ class Engine:
                 shard.take(value).copy_(shard.master)
         # New storage, as the weight may be a view of an engine's flat buffer.
         like = torch.empty_strided(shard.shape, self._strides[shard.param], dtype=shard.dtype, device="meta")
-        whole = self.lasting_tensor(like, shard.param.device).copy_(value)
+        whole = self.lasting_weight(shard, like, value)
         if shard.is_sharded:
             aliased = shard.param.value  # type: ignore[attr-defined]
             release_views(aliased, whole if whole.dtype == aliased.local.dtype else whole.to(aliased.local.dtype))
         make_plain(shard.param, whole)
+
+    def lasting_weight(self, shard: Shard, like: Tensor, value: Tensor) -> Tensor:
+        return self.lasting_tensor(like, shard.param.device).copy_(value)
 
     def lasting_tensor(self, like: Tensor, device: torch.device | None = None) -> Tensor:
         """Room for a whole tensor that outlives the run."""

@@ -15,6 +15,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.loss import _Loss
 from torchmetrics import Metric
 
+from stoke_lightning.modules.quantized import is_quantized_layer
+from stoke_lightning.modules.unread import Unread
 from stoke_lightning.modules.unrounded import OneType, Unrounded, can_stay_unrounded, mark, plain, unmark
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -117,11 +119,13 @@ class CastModule:
         for module in self._root.modules():
             if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
                 continue
+            if is_quantized_layer(module):  # it casts its inputs to a type of its own
+                continue
             for param in (param for param in module.parameters(recurse=False) if param.is_floating_point()):
                 has_trained = param.dtype != casting.arrived.get(param, param.dtype)
                 if param.requires_grad or has_trained or casting.rounds_all:
                     self.types[param] = weights
-                elif param.dtype != weights and can_stay_unrounded(param):
+                elif param.dtype != weights and (can_stay_unrounded(param) or isinstance(param, Unread)):
                     self.types_in_use[param] = weights
             dtype = casting.buffers or (weights if casting.rounds_all or isinstance(module, _BatchNorm) else None)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):

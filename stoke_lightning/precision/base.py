@@ -75,7 +75,13 @@ class StokePrecision(Precision):
         arrived, self._arrived = self._arrived, {}
         return replace(self.casting, arrived=arrived, masters=self.casting.masters or not self.run.fitting)
 
+    def obstacle(self, device: torch.device) -> str | None:
+        """What it needs in order to run on that device and does not have, with the remedy."""
+        return None
+
     def new_run(self, strategy: Strategy, *, fitting: bool) -> Run:
+        if obstacle := self.obstacle(strategy.root_device):
+            raise ValueError(f"precision={self.name!r} {obstacle}")
         self.teardown()  # Lightning skips it if an `on_exception` hook raises, or a hook starts another run
         self.run = Run(strategy, self.run, fitting=fitting)
         return self.run

@@ -20,21 +20,22 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
 from torch.optim import Optimizer
 
 from stoke_lightning.checkpoint.exchange import with_deferred_shards
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
+from stoke_lightning.checkpoint.storage.mapped import DeferringCopies
+from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
-from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.checks import refuse_a_sharded_module
-from stoke_lightning.trainer import internals, state
+from stoke_lightning.precision.base import StokePrecision, product_type
+from stoke_lightning.strategies.checks import check_packed_weights, refuse_a_sharded_module, refuse_unknown_tensors
+from stoke_lightning.trainer import finetuning, internals, state
 from stoke_lightning.trainer.callbacks import averages_weights, correct_callbacks, has_users_hook
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.checkpoints import given_checkpoint_io, refuse_links_to_unfinished_saves
@@ -58,6 +59,7 @@ class StokeStrategy(Strategy):
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
     pad_evaluation = False
+    runs_4bit_layers = True
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     saves_together = False
     _loaded_path: str | Path | None = None
@@ -74,10 +76,6 @@ class StokeStrategy(Strategy):
     def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         """The engine for one `validate`, `test` or `predict`."""
         return Engine(ranks)
-
-    def host_tensor(self, like: Tensor) -> Tensor:
-        """Storage for a parameter that was built on the meta device."""
-        return torch.empty_like(like, device="cpu")
 
     def building(self) -> AbstractContextManager[None]:
         """Around code that makes or fills the whole parameters of the plain module."""
@@ -102,6 +100,12 @@ class StokeStrategy(Strategy):
     def check_devices(self) -> None:
         """Raise if the strategy cannot use the devices that the Trainer gave it."""
 
+    def check_module(self, module: torch.nn.Module) -> None:
+        """Raise if the plain module has tensors that this strategy cannot run."""
+        refuse_a_sharded_module(module)
+        refuse_unknown_tensors(module)
+        check_packed_weights(module, self.strategy_name, self.runs_4bit_layers)
+
     def refuses(self, precision: StokePrecision) -> str | None:
         """Why these settings cannot run with this precision and what can, or None if they can."""
         return None
@@ -115,6 +119,8 @@ class StokeStrategy(Strategy):
         """Why it would go wrong under this strategy and what works, or None."""
         if averages_weights(callback) and (reason := self.hides_weights()):
             return f"it averages the module's parameters, and {reason}. Use stoke_lightning.callbacks.WeightEMA."
+        if averages_weights(callback) and finetuning.saves_trainable_only(self.checkpoint_io):
+            return "it cannot resume from trainable_only=True. Use stoke_lightning.callbacks.WeightEMA."
         return None
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
@@ -175,14 +181,13 @@ class StokeStrategy(Strategy):
         assert self.accelerator is not None and self.lightning_module is not None
         self.accelerator.setup(trainer)
         module, precision, ranks = self.lightning_module, self.stoke_precision, ranks_of(self)
-        refuse_a_sharded_module(module)
         self._allocate()
         with self.building():
             self._blanks.initialise(module)
             precision.prepare_module(module, internals.loaded_checkpoint(trainer))
         self.model_to_device()
         if not self.run.fitting:
-            precision.wrap(trainer, self.make_evaluation_engine(ranks, module), [])
+            self._wrap(trainer, self.make_evaluation_engine(ranks, module), [])
             return
         if not isinstance(trainer.fit_loop.epoch_loop, EpochLoop):
             raise RuntimeError("A hook has replaced the Trainer's training loop. Replace it before calling `fit`.")
@@ -191,15 +196,29 @@ class StokeStrategy(Strategy):
         self.prepare_layers(ranks, self.run.until_teardown)
         self.setup_optimizers(trainer)
         internals.optimizers_to_device(self.optimizers, self.root_device)
-        precision.wrap(trainer, self.make_engine(ranks, module), self.optimizers)
+        self._wrap(trainer, self.make_engine(ranks, module), self.optimizers)
         precision.start_training(trainer, self.step_options)
         self.model = self.engine.model
         if internals.layer_sync(self) is not None:
             self.run.lockstep.watch_batchnorm(module, self.run.until_teardown)
 
+    def _wrap(self, trainer: Trainer, engine: Engine, optimizers: list[Optimizer]) -> None:
+        """The engine may read this rank's shards from the checkpoint."""
+        with nullcontext() if self._loaded_path is None else checking_together(self.peers()):
+            self.stoke_precision.wrap(trainer, engine, optimizers)
+
     def _allocate(self) -> None:
-        assert self.lightning_module is not None
-        self._blanks.allocate(self.lightning_module, self.host_tensor)
+        """The first look at the module as the user has built it, before a load or a cast."""
+        module = self.lightning_module
+        assert module is not None
+        if self.run.engine is not None and self.run.engine.wrapped:  # a load in the middle of a run
+            return
+        self.check_module(module)
+        if finetuning.saves_trainable_only(self.checkpoint_io):
+            flag = self.stoke_precision.precision
+            cast = product_type(flag) if flag.endswith("-true") and flag != "32-true" else None
+            finetuning.note_base(module, self.peers(), self.root_device, cast)
+        self._blanks.allocate(module)
 
     def teardown(self) -> None:
         self.model = self.lightning_module
@@ -299,6 +318,9 @@ class StokeStrategy(Strategy):
         if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
             checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
         checkpoint = with_deferred_shards(checkpoint)
+        if self.lightning_module is not None:
+            trainable_only = finetuning.saves_trainable_only(self.checkpoint_io)
+            checkpoint = finetuning.for_saving(checkpoint, self.run, self.lightning_module, trainable_only)
         save = partial(self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options=storage_options)
         if not self.saves_together:
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -323,7 +345,8 @@ class StokeStrategy(Strategy):
             edited: Any = checkpoint if isinstance(checkpoint, dict) else dict(checkpoint)
             for key in edited.keys() & {"state_dict", "current_model_state"}:
                 edited[key] = with_keys_of(self.lightning_module, edited[key])
-            state.load_module_state(self.run, self, edited, strict)
+            with DeferringCopies(() if self._loaded_path is None else edited["state_dict"].values()):
+                state.load_module_state(self.run, self, edited, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with state.naming_the_file(self._loaded_path):

@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
@@ -14,9 +17,9 @@ from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.file_reading import Archive
-from stoke_lightning.checkpoint.storage.mapped import LARGE_BYTES
 from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
+from stoke_lightning.modules.pages import LARGE_BYTES
 
 if TYPE_CHECKING:
     from stoke_lightning.checkpoint.storage.folder_reading import Folder
@@ -65,6 +68,9 @@ def open_checkpoint(
             if not (isinstance(content, dict) and ("state_dict" in content or KEY in content)):
                 raise NotACheckpoint("it has no 'state_dict' entry, so no Trainer wrote it")
     except pickle.UnpicklingError as error:
+        if "torchao.optim." in str(error) and "torchao.optim" not in sys.modules and find_spec("torchao"):
+            import_module("torchao.optim")  # which declares the classes of its optimizers' state safe
+            return open_checkpoint(path, weights_only, convert)
         raise pickle.UnpicklingError(
             f"{path} holds more than plain data. If you trust it, pass weights_only=False. {error}"
         ) from None
