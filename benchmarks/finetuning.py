@@ -85,7 +85,7 @@ def main():
     parser.add_argument("text", type=Path, help=f"of at least {ROWS * TOKENS} tokens for each rank and step")
     parser.add_argument("--name", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args(namespace=argparse.Namespace(accelerator="cpu"))
     print(describe_machine(), end="\n\n")
