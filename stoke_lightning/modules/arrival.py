@@ -30,14 +30,14 @@ def master_of(param: Tensor) -> Tensor:
 
 
 class Arrival:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, has_masters: bool) -> None:
         self._module = module
         # A 4-bit layer has its own types.
         self._quantized = {p for layer in filter(is_quantized_layer, module.modules()) for p in layer.parameters(False)}
         half: dict[Tensor, torch.dtype] = {
             p: p.dtype for p in module.parameters() if p.dtype in HALF_TYPES and p not in self._quantized
         }
-        self.becomes_fp32 = bool(half) and all(param.requires_grad for param in half)
+        self.becomes_fp32 = bool(half) and (all(param.requires_grad for param in half) or not has_masters)
         # Of the half-precision weights of a module that keeps its types.
         self.types = {} if self.becomes_fp32 else half
 

@@ -129,7 +129,9 @@ class CastModule:
                     self.types_in_use[param] = weights
             dtype = casting.buffers or (weights if casting.rounds_all or isinstance(module, _BatchNorm) else None)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                if buffer.is_floating_point() and dtype is not None:
+                if buffer.is_floating_point() and dtype is None:  # the module itself may replace it with a cast
+                    self._buffers.append((module, name, buffer.detach()))
+                elif buffer.is_floating_point():
                     self._buffers.append((module, name, buffer.cpu()))
                     setattr(module, name, cast_buffers.setdefault(buffer, buffer.to(dtype)))
                     if not torch.equal(buffer.isfinite(), cast_buffers[buffer].isfinite()):
@@ -187,14 +189,14 @@ class CastModule:
     def original_buffers(self) -> dict[Tensor, Tensor]:
         """For each cast buffer, what it was before the cast."""
         found = ((getattr(module, name, None), original) for module, name, original in self._buffers)
-        return {buffer: original for buffer, original in found if buffer is not None}
+        return {buffer: original for buffer, original in found if buffer is not None and buffer.dtype != original.dtype}
 
     def precise_buffers(self) -> dict[Tensor, Tensor]:
         """For each cast buffer, its current value in its original type."""
         return {
-            buffer: with_edits(original, buffer, buffer.dtype)
+            buffer: with_edits(original, plain(buffer), buffer.dtype)
             if buffer.shape == original.shape
-            else buffer.to(original)
+            else plain(buffer).to(original)
             for buffer, original in self.original_buffers().items()
         }
 
@@ -220,7 +222,7 @@ class CastModule:
         self._unmark()
         precise = {buffer: value.to(buffer.device) for buffer, value in self.precise_buffers().items()}
         for module, name, _ in self._buffers:
-            if (buffer := getattr(module, name, None)) is not None:
+            if (buffer := getattr(module, name, None)) in precise:
                 setattr(module, name, precise[buffer])
         for module, forward in reversed(self._forwards):
             vars(module).pop("forward", None)

@@ -61,7 +61,7 @@ class StokePrecision(Precision):
 
     def prepare_module(self, module: LightningModule, checkpoint: Mapping[str, Any]) -> None:
         """Give the plain module its types for the run. `checkpoint` is what it was loaded from, if anything."""
-        arrival = Arrival(module)
+        arrival = Arrival(module, has_masters=getattr(self.run.strategy, "has_masters", True))
         self._arrived = arrival.types
         self.run.until_teardown.callback(arrival.restore, getattr(self.run.strategy, "building", nullcontext))
         optimized = {name for names in section_to_read(checkpoint).get("optimizer_parameters") or () for name in names}

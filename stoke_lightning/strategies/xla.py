@@ -46,6 +46,8 @@ class StokeXLAStrategy(OneProcessStrategy):
     """
 
     strategy_name = "stoke_xla"
+    # So a half-precision module becomes fp32, frozen weights included.
+    has_masters = False
     runs_4bit_layers = False
     wrap_order = ("place", "optimizer")
 

@@ -243,15 +243,16 @@ def types(strategy, precision, settings):
     model = SeesTypes()
     make_trainer(strategy, precision, settings=settings, max_steps=1, num_sanity_val_steps=0).fit(model)
     assert_plain(model)
+    assert torch.equal(model.net.shift, Model().net.shift)
     return model.types
 
 
 @pytest.mark.parametrize("strategy", FSDP)
 def test_compute_and_buffer_types(run, strategy):
     half, brain = torch.float16, torch.bfloat16
-    assert run(types, strategy, None, {"compute_dtype": "BF16"})[0] == (brain, brain, brain)
-    settings = {"compute_dtype": half, "buffer_dtype": "float32"}
-    assert run(types, strategy, "stoke_amp", settings)[0] == (half, torch.float32, half)
+    assert run(types, strategy, None, {"compute_dtype": "BF16"})[0] == (brain, torch.float32, brain)
+    settings = {"compute_dtype": half, "buffer_dtype": "float16"}
+    assert run(types, strategy, "stoke_amp", settings)[0] == (half, half, half)
     assert_matches(train(Recipe()), run(fit, strategy, "stoke_amp", settings={"compute_dtype": half}), "stoke_amp")
 
 

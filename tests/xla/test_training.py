@@ -224,3 +224,11 @@ def test_instance_norm_frozen_batchnorm_and_recomputed_dropout(xla):
         assert set(kept.unique().tolist()) == {0, 2}
         # Backward must see the mask that forward drew.
         torch.testing.assert_close(state, snapshot(plain) | {"scale": 1 - kept})
+
+
+def in_bf16(recipe):
+    return Model(recipe).bfloat16()
+
+
+def test_a_half_precision_module_becomes_fp32_with_its_frozen_weights(xla):
+    assert_matches(train(Recipe(), net=Net().bfloat16().float()), xla(fit, None, None, in_bf16, limit_val_batches=0))
