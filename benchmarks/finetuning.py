@@ -43,6 +43,7 @@ def make_model(args, method):
     steps = rows[order[: (args.steps + 1) * args.ranks * ROWS]].view(args.steps + 1, args.ranks, ROWS, TOKENS)
     *model.parts, model.held_out = ([{"input_ids": ids, "labels": ids} for ids in step] for step in steps)
     model.batches = lambda _: [step[dist.get_rank()] for step in model.parts]
+    model.on_fit_start = lambda: None  # which would save the tokenizer
     return model
 
 
