@@ -19,6 +19,8 @@ from running import describe_machine, on_fresh_ranks, print_row, train
 from workloads import WORKLOADS, Blocks
 
 from stoke_lightning import StokeCheckpointIO
+from stoke_lightning.checkpoint.storage import records
+from stoke_lightning.checkpoint.storage.file_reading import Archive
 
 SIZES = {"10M": {"width": 320}, "32M": {"width": 576}, "101M": {"width": 1024}}
 PLUGINS = {
@@ -35,6 +37,16 @@ def peak_since_last_call():
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     Path("/proc/self/clear_refs").write_text("5")
     return peak
+
+
+def timed(function, seconds):
+    def call(*args):
+        start = time.perf_counter()
+        result = function(*args)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    return call
 
 
 class Saves(L.Callback):
@@ -55,15 +67,9 @@ class Saves(L.Callback):
 
     def save(self, trainer):
         waits, fsync = [], os.fsync
-
-        def timed_fsync(descriptor):
-            start = time.perf_counter()
-            fsync(descriptor)
-            waits.append(time.perf_counter() - start)
-
         os.sync()  # so that no save pays for the one before it
         dist.barrier()
-        os.fsync, start = timed_fsync, time.perf_counter()
+        os.fsync, start = timed(fsync, waits), time.perf_counter()
         trainer.save_checkpoint(self.path)
         self.result["stalls"].append(time.perf_counter() - start)
         os.fsync = fsync
@@ -90,8 +96,13 @@ def save(args, size, strategy, kind, path):
 
 
 def resume(args, size, strategy, kind, path):
+    # A file is read once more for its checksums. A folder's are computed on what is being loaded, and then combined.
+    parts = [(Archive, "check")] if kind == "file" else [(records, "crc32"), (records.Record, "_matches")]
+    spent = []
+    for owner, name in parts:
+        setattr(owner, name, timed(getattr(owner, name), spent))
     run(args, size, strategy, kind, WARM_UP_STEPS + args.saves + 1, resumes := Resumes(), path)
-    return {"seconds": resumes.seconds, "mib": peak_since_last_call()}
+    return {"seconds": resumes.seconds, "checking": sum(spent), "mib": peak_since_last_call()}
 
 
 def measure(args, size, strategy, kind):
@@ -105,6 +116,7 @@ def measure(args, size, strategy, kind):
     result["saving_rise"] = max(rank["saving_mib"] / rank["training_mib"] for rank in saved) - 1
     if resumed:
         result["resume_s"] = resumed[0]["seconds"]
+        result["checksums_add"] = resumed[0]["checking"] / (resumed[0]["seconds"] - resumed[0]["checking"])
         result["resuming_rise"] = max(r["mib"] / s["training_mib"] for r, s in zip(resumed, saved, strict=True)) - 1
     return result
 
@@ -122,7 +134,10 @@ def main():
     args.accelerator = "cpu"
 
     print(f"{args.ranks} cpu ranks, one thread each; {describe_machine()}", end="\n\n")
-    times, memory = ("Save, s", "Ratio to ddp", "fsync", "Resume, s"), ("Training, MiB", "Saving", "Resuming")
+    times, memory = (
+        ("Save, s", "Ratio to ddp", "fsync", "Resume, s", "Checksums"),
+        ("Training, MiB", "Saving", "Resuming"),
+    )
     print_row("Size", "Strategy", "Format", *times, *memory, header=True)
     results = []
     for size in args.sizes:
@@ -131,7 +146,7 @@ def main():
             baseline = next(other for other in results if other["size"] == size)
             result["ratio"] = result["stall_s"] / baseline["stall_s"]
             formats = {"stall_s": ".2f", "ratio": ".2f", "fsync_share": ".0%", "resume_s": ".1f"}
-            formats |= {"training_mib": ".0f", "saving_rise": "+.0%", "resuming_rise": "+.0%"}
+            formats |= {"checksums_add": "+.0%", "training_mib": ".0f", "saving_rise": "+.0%", "resuming_rise": "+.0%"}
             print_row(
                 size, *case, *(format(result[key], form) if key in result else "" for key, form in formats.items())
             )
