@@ -11,8 +11,9 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from stoke_lightning import StokeCheckpointIO, export_safetensors
 from stoke_lightning.callbacks import LoadCheckpointStates
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
-from tests.support.oracle import Recipe, snapshot
+from tests.support.oracle import FP32, Recipe, between, snapshot
 from tests.support.runs import own_loop
+from tests.support.runs.checkpoints import FIXTURES
 from tests.support.training import STRATEGIES, Model, assert_identical, make_trainer
 
 RECIPE = Recipe("AdamW", batches=2, batchnorm=True)
@@ -65,6 +66,14 @@ def test_a_resume_is_exact(run, strategy, precision, kind, tmp_path):
     trainer.validate(Partly(), ckpt_path=first, verbose=False)
     trainer.save_checkpoint(second, weights_only=True)
     assert_leaves_out(second, BASE)
+
+
+def test_a_stored_file_of_format_3_resumes():
+    assert_leaves_out(FIXTURES / "version3.ckpt", BASE)
+    unbroken = between(snapshot(Partly().net), fit("stoke_single"))
+    # Another seed would change the base, so the weights that train are cleared instead.
+    (module := Partly()).net.hidden[2].weight.data.zero_()
+    assert unbroken.error(fit("stoke_single", resume=FIXTURES / "version3.ckpt", module=module)) < FP32
 
 
 @pytest.fixture(scope="module")
