@@ -6,10 +6,11 @@ OFFLINE := build/offline
 XLA_ENV := .venv-xla
 CLUSTER_ENV := .venv-cluster
 FINETUNE_ENV := .venv-finetune
+PROJECTS_ENV := .venv-projects
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-install
+.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
 
 setup: $(READY)
 
@@ -112,6 +113,17 @@ $(FINETUNE_ENV)/.ready: $(READY)
 
 test-finetune: $(FINETUNE_ENV)/.ready
 	$(FINETUNE_ENV)/bin/python -m pytest -n 2 --dist worksteal --all-variants tests/finetune $(ARGS)
+
+# lightly needs torchvision, of which conda-forge has a small CPU build that fits its torch.
+$(PROJECTS_ENV)/.ready: pyproject.toml constraints.txt
+	@command -v micromamba >/dev/null || { echo "This needs micromamba (CONTRIBUTING.md)."; exit 1; }
+	test -x $(PROJECTS_ENV)/bin/pip || micromamba create -y -q --no-pyc -p "$(CURDIR)/$(PROJECTS_ENV)" \
+		--override-channels -c conda-forge python=3.12 "pytorch=2.13.*=cpu_generic*" torchvision pip
+	$(PROJECTS_ENV)/bin/pip install -q --no-compile -c constraints.txt -e . lightly darts psutil pytest pytest-timeout
+	touch $@
+
+test-projects: $(PROJECTS_ENV)/.ready
+	$(PROJECTS_ENV)/bin/python -m pytest --all-variants tests/projects $(ARGS)
 
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)

@@ -166,7 +166,7 @@ def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: typ
             factory = matches[0].load()
         except Exception as error:
             raise ImportError(f"{source}, which failed to load: {error}") from error
-        if not isinstance(created := factory(), base):
+        if not isinstance(created := internals.adopted(factory()), base):
             raise TypeError(f"{source}, which gave a {type(created).__name__} and not a {base.__name__}.")
         return created
     if name.startswith("stoke"):

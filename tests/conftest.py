@@ -5,7 +5,7 @@ import torch
 
 # Where torch-xla is installed, every Trainer would otherwise ask a cloud's metadata server about TPUs.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8", PJRT_DEVICE="CPU")
-collect_ignore = ["xla", "cluster", "finetune"]  # each has a make target that names it
+collect_ignore = ["xla", "cluster", "finetune", "projects"]  # each has a make target that names it
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -1,29 +1,11 @@
 """Callbacks whose numbers describe the whole model and the whole batch, under every strategy."""
 
-from stoke_lightning.callbacks.base import StokeCallback, register_global_callback
-from stoke_lightning.callbacks.checkpointing.checkpoint import Checkpoint, KeepNCheckpoints
-from stoke_lightning.callbacks.checkpointing.extras import CheckpointExtras
-from stoke_lightning.callbacks.checkpointing.parts import LoadCheckpointStates, SaveCheckpointState
-from stoke_lightning.callbacks.compression.selective_grad import SelectiveGrad
-from stoke_lightning.callbacks.compression.sparsity import LogSparsity, Sparsity
-from stoke_lightning.callbacks.compression.weight_compression import WeightCompression
-from stoke_lightning.callbacks.profiling.flops import FlopUtilization
-from stoke_lightning.callbacks.profiling.op_profiler import OpProfiler
-from stoke_lightning.callbacks.profiling.performance import PerfData, SavePerformanceData
-from stoke_lightning.callbacks.profiling.rate import RateProfiler
-from stoke_lightning.callbacks.reporting.activations import DumpActivations
-from stoke_lightning.callbacks.reporting.eval_metrics import ModelEvalMetrics
-from stoke_lightning.callbacks.reporting.listener import Listener, LogInputSummaries
-from stoke_lightning.callbacks.reporting.losses import EMALoss, SyncedLoss
-from stoke_lightning.callbacks.reporting.norms import ComputeNorm
-from stoke_lightning.callbacks.reporting.param_groups import LogOptimizerParamGroup
-from stoke_lightning.callbacks.reporting.parameter_count import ParameterCount
-from stoke_lightning.callbacks.reporting.run_folder import ArtifactDirCallback
-from stoke_lightning.callbacks.reporting.status import StatusReport
-from stoke_lightning.callbacks.training.check_loss import CheckLoss
-from stoke_lightning.callbacks.training.flags import DebugArgsPath, GlobalFlags, ScopedTrainFlags, ScopedValidateFlags
-from stoke_lightning.callbacks.training.validation import ValidationCallback
-from stoke_lightning.callbacks.training.weight_ema import WeightEMA
+from typing import TYPE_CHECKING
+
+from stoke_lightning.lightnings import exports
+
+if TYPE_CHECKING:
+    from stoke_lightning.callbacks._public import *
 
 __all__ = [
     "ArtifactDirCallback",
@@ -61,3 +43,5 @@ __all__ = [
     "WeightEMA",
     "register_global_callback",
 ]
+
+__getattr__, __dir__ = exports.lazy_names(__name__, __all__)

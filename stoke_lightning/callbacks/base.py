@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from stoke_lightning.lightnings.classes import is_instance
+from stoke_lightning.lightnings.exports import GLOBAL_CALLBACKS
 from stoke_lightning.trainer.checkpoints import wait_for_saves
-from stoke_lightning.trainer.hooks import GLOBAL_CALLBACKS, HasExtraHooks
+from stoke_lightning.trainer.hooks import HasExtraHooks
 
 _AUTOMATIC_ONLY = ("on_after_zero_grad", "on_before_scheduler_step", "on_after_scheduler_step")
 
 
 def register_global_callback(callback: Callback) -> RemovableHandle:
     """Add a callback to every Trainer that is made until `remove()` is called on the result, or its `with` ends."""
-    if not isinstance(callback, Callback):
+    if not is_instance(callback, Callback):
         raise TypeError(f"`register_global_callback` takes an instance of a Callback, and was given {callback!r}.")
     handle = RemovableHandle(GLOBAL_CALLBACKS)
     GLOBAL_CALLBACKS[handle.id] = callback

@@ -13,6 +13,7 @@ from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim.step import OptimizerStep
@@ -104,7 +105,7 @@ def report(trainer: Trainer, values: Mapping[str, float], *, after_step: bool = 
     internals.log_metrics(trainer, dict(values), after_step=after_step)
 
 
-class SavesToSection(Callback):
+class SavesToSection(Callback, EitherLightning):
     """Keeps its state in the checkpoint's `stoke` entry."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from stoke_lightning.callbacks import RateProfiler
+from stoke_lightning.callbacks.profiling.rate import RateProfiler
 from stoke_lightning.cli.availability import obstacle
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.text import print_table, printable

@@ -1,6 +1,8 @@
 """The rules under which jsonargparse reads a config, and the files and values that it includes."""
 
+import argparse
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,7 @@ import jsonargparse
 import yaml  # type: ignore[import-untyped]
 
 from stoke_lightning.cli.mistakes import Mistake
+from stoke_lightning.lightnings.names import LIGHTNING, lightning_of
 from stoke_lightning.utils.config_files import MAX_VALUES, count_values, naming_syntax_errors, read_text
 from stoke_lightning.utils.overrides import overriding_class
 
@@ -71,3 +74,31 @@ def reading_configs() -> Iterator[None]:
             yield
     finally:
         jsonargparse.set_loader("yaml", original, (yaml.YAMLError,))
+
+
+def lightning_of_model(arguments: list[str]) -> str:
+    """The Lightning whose LightningCLI must parse these arguments. That one then reports whatever is wrong in them."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-c", "--config", dest="given", action="append", type=lambda text: (text, "model"))
+    parser.add_argument(
+        "--model", "--model.class_path", "--model.help", dest="given", action="append", type=lambda text: (text,)
+    )
+    _import_from(os.getcwd())
+    with suppress(Exception):
+        paths = [_class_path(Path(), *given) for given in parser.parse_known_args(arguments)[0].given]
+        bases = pkgutil.resolve_name([path for path in paths if path][-1]).__mro__
+        return next(filter(None, (lightning_of(base.__module__) for base in bases)))
+    return LIGHTNING
+
+
+def _class_path(folder: Path, value: Any, key: str = "class_path") -> str | None:
+    """`value` is a class path, a section, YAML for one, or the name of a file with one."""
+    if isinstance(value, str):
+        if os.path.isfile(path := folder / value):
+            _import_from(str(folder := path.absolute().parent))
+            value = read_text(path)
+        count_values(value, path)
+        value = yaml.load(value, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    if key == "model":
+        return _class_path(folder, value.get(key)) if isinstance(value, dict) else None
+    return value.get(key) if isinstance(value, dict) else value

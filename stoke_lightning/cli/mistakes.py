@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning.fabric.utilities.exceptions import MisconfigurationException
+from stoke_lightning.lightnings.names import LIGHTNING_ROOTS
 
-_LIBRARIES = {"stoke_lightning", "lightning", "lightning_utilities", "jsonargparse", "torch", "fsspec", "yaml"}
-_REFUSALS = (ValueError, TypeError, OSError, ImportError, MisconfigurationException, pickle.UnpicklingError)
+_LIBRARIES = {"stoke_lightning", *LIGHTNING_ROOTS, "lightning_utilities", "jsonargparse", "torch", "fsspec", "yaml"}
+_REFUSALS = (ValueError, TypeError, OSError, ImportError, pickle.UnpicklingError)
 
 
 class Mistake(BaseException):
@@ -31,9 +31,10 @@ def as_mistakes() -> Iterator[None]:
     """Turn an error about bad input into a `Mistake`, unless its traceback includes the user's code."""
     try:
         yield
-    except (*_REFUSALS, RuntimeError) as error:
+    except Exception as error:
+        is_refusal = isinstance(error, _REFUSALS) or type(error).__name__ == "MisconfigurationException"
         # Most RuntimeErrors are torch's, from a backward pass or a device, and their place matters.
-        if not isinstance(error, _REFUSALS) and "does not fit this run" not in str(error):
+        if not is_refusal and "does not fit this run" not in str(error):
             raise
         if involves_users_code(error) or os.environ.get("STOKE_TRACEBACK") == "1":
             raise

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from stoke_lightning.lightnings.names import LIGHTNING_ROOTS
+
 _CHOICES = (ast.Break, ast.Continue, ast.Return, ast.IfExp, ast.BoolOp)
 
 
@@ -48,7 +50,7 @@ def _always_run(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 def _methods(kind: type) -> Iterator[list[ast.stmt]]:
     """The bodies of the user's methods, where Python has their source."""
     for _, method in inspect.getmembers(kind, inspect.isfunction):
-        if str(method.__module__).partition(".")[0] not in ("torch", "lightning"):
+        if str(method.__module__).partition(".")[0] not in ("torch", *LIGHTNING_ROOTS):
             try:
                 definition: Any = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
             except (OSError, SyntaxError):

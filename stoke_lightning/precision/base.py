@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.ddp import StockEngine
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.arrival import Arrival
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, cast_floats
 from stoke_lightning.optim.scaler import LossScaler
@@ -38,7 +39,7 @@ def product_type(precision: str) -> torch.dtype:
     return {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}.get(kind, torch.float32)
 
 
-class StokePrecision(Precision):
+class StokePrecision(Precision, EitherLightning):
     """fp32 training. A subclass states how it differs, through the attributes below."""
 
     # The name that reports show. `precision` stays the nearest of Lightning's strings, which other code may read.

@@ -30,6 +30,7 @@ from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
 from stoke_lightning.optim.step import StepOptions
@@ -52,7 +53,7 @@ def holds_whole_module(strategy: Strategy) -> bool:
     return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not isinstance(strategy, others)
 
 
-class StokeStrategy(Strategy):
+class StokeStrategy(Strategy, EitherLightning):
     """A subclass also derives from the Lightning strategy that starts its processes, and supplies `make_engine`."""
 
     strategy_name: str

@@ -16,7 +16,7 @@ from stoke_lightning.distributed.weighting import KEY, checked_weight, weighted_
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.trainer.patches import Patch
 
-_NOT_THE_USERS = ("stoke_lightning.", "lightning.pytorch.")
+_NOT_THE_USERS = ("stoke_lightning.", "lightning.pytorch.", "pytorch_lightning.")
 _WITHIN_THE_STEP = (
     *("on_after_forward", "on_before_zero_grad", "optimizer_zero_grad", "on_after_zero_grad"),
     *("on_before_backward", "backward", "on_after_backward", "on_before_optimizer_step"),

@@ -18,6 +18,7 @@ from stoke_lightning.checkpoint.storage import atomic, claims
 from stoke_lightning.checkpoint.storage.file_writing import write_file
 from stoke_lightning.checkpoint.storage.folder_index import refuse_other_folder
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.staging import return_freed_memory
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked, choice, flag
@@ -25,7 +26,7 @@ from stoke_lightning.utils.settings import checked, choice, flag
 _Path = str | os.PathLike[str]
 
 
-class StokeCheckpointIO(CheckpointIO):
+class StokeCheckpointIO(CheckpointIO, EitherLightning):
     """Writes checkpoints so that a failure or a kill loses none, and reads both formats.
 
     Args:

@@ -1,6 +1,5 @@
 """Calling the hooks that Lightning lacks. A Trainer without a callback that has them runs as it always does."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,8 +13,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from stoke_lightning.lightnings.classes import EitherLightning
+from stoke_lightning.lightnings.exports import GLOBAL_CALLBACKS
 from stoke_lightning.trainer.callbacks import stock_scale
-from stoke_lightning.trainer.internals import callbacks_of, logging_as
+from stoke_lightning.trainer.internals import adopted, callbacks_of, logging_as
 from stoke_lightning.trainer.loaders import keep_the_run_from_workers
 from stoke_lightning.trainer.patches import Patch, checked_subclass, specialize
 from stoke_lightning.trainer.run import run_of
@@ -25,15 +26,13 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _EVALUATION_STARTS = ("on_validation_start", "on_test_start", "on_predict_start")
 _EVALUATION_ENDS = ("on_validation_end", "on_test_end", "on_predict_end")
 
-# What every new Trainer gets, by the id of its handle.
-GLOBAL_CALLBACKS: OrderedDict[int, Callback] = OrderedDict()
 # Closed when the Trainer's current run ends, in whatever way.
 _UNTIL_RUN_ENDS: WeakKeyDictionary[Trainer, ExitStack] = WeakKeyDictionary()
 # Of the Trainers that are in their loops. Several may be: in threads, or one within a hook of another.
 _STAGES: dict[Trainer, "_Stage"] = {}
 
 
-class HasExtraHooks(Callback):
+class HasExtraHooks(Callback, EitherLightning):
     """`callbacks.StokeCallback` declares them."""
 
 
@@ -62,7 +61,9 @@ def _call(trainer: Trainer, hook: str, *args: Any) -> None:
 
 
 def _add_global_callbacks(original: Callable[..., None], self: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+    adopted(callbacks)
     if GLOBAL_CALLBACKS:
+        adopted(list(GLOBAL_CALLBACKS.values()), also=Callback)
         given = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
         callbacks = given + list({id(c): c for c in GLOBAL_CALLBACKS.values() if c not in given}.values())
     original(self, callbacks, *args, **kwargs)
@@ -77,8 +78,10 @@ def _run(original: Callable[..., Any], trainer: Trainer, *args: Any, **kwargs: A
 
 def _enter_fit(original: Callable[..., None], connector: Any) -> None:
     """The first moment at which the module's own callbacks are known."""
-    original(connector)
     trainer = connector.trainer
+    adopted([c for c in callbacks_of(trainer) if c in GLOBAL_CALLBACKS.values()], also=Callback)
+    adopted(callbacks_of(trainer))  # another Trainer may have had them since
+    original(connector)
     if (until := _UNTIL_RUN_ENDS.get(trainer)) is not None and (_listeners(trainer) or run_of(trainer)):
         keep_the_run_from_workers(trainer, until)
         if trainer.state.fn == TrainerFn.FITTING:
@@ -97,7 +100,8 @@ def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:
 def _in_stage(hook: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
     # Monitors have a call of their own for some hooks, which is not a second occasion.
     if (stage := _STAGES.get(trainer)) is None or kwargs.get("monitoring_callbacks"):
-        return original(trainer, hook_name, *args, **kwargs)
+        result = original(trainer, hook_name, *args, **kwargs)
+        return adopted(result) if hook_name == "configure_callbacks" else result
     return hook(stage, partial(original, trainer, hook_name, *args, **kwargs), hook_name, args)
 
 

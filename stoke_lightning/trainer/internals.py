@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -18,9 +19,13 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import RunningStage
 from torch.optim import Optimizer
 
+from stoke_lightning.lightnings.classes import adopt, is_instance
 from stoke_lightning.trainer.patches import Patch, setting
 
 __all__ = ["destroy_process_group", "optimizers_to_device"]
+
+# Makes objects that were made for the other Lightning fit this one's Trainer.
+adopted = partial(adopt, Trainer.__module__.partition(".")[0])
 
 
 def extend_trainer(
@@ -34,7 +39,7 @@ def extend_trainer(
     def init(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         bound = inspect.signature(original).bind(*args, **kwargs)
         bound.apply_defaults()
-        resolve(bound.arguments)
+        resolve(adopted(bound.arguments))
         original(**bound.arguments)
         check(args[0].strategy)
 
@@ -87,8 +92,8 @@ def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
 def set_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
     """Set what `LightningModule.dtype` reports, without casting anything."""
     for child in module.modules():
-        if isinstance(child, _DeviceDtypeModuleMixin):
-            child._dtype = dtype
+        if is_instance(child, _DeviceDtypeModuleMixin):
+            vars(child)["_dtype"] = dtype
 
 
 def run_step_hooks(precision: Precision, module: LightningModule, optimizer: Optimizer) -> None:

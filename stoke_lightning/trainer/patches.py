@@ -26,6 +26,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 
+from stoke_lightning.lightnings.names import LIGHTNING_ROOTS
 from stoke_lightning.utils.overrides import overriding, overriding_class, wrap
 
 C = TypeVar("C", bound=type)
@@ -142,7 +143,7 @@ def setting(instance: object, /, **values: Any) -> Any:
 
 def checked_subclass(cls: C) -> C:
     """Make sure that Lightning still has each method that is marked `@override`."""
-    base = next(base for base in cls.__mro__ if base.__module__.startswith("lightning."))
+    base = next(base for base in cls.__mro__ if base.__module__.partition(".")[0] in LIGHTNING_ROOTS)
     for ours in cls.__mro__[: cls.__mro__.index(base)]:
         for name, method in vars(ours).items():
             if getattr(method, "__override__", False):

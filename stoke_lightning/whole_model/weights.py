@@ -12,6 +12,7 @@ from stoke_lightning.callbacks.training.weight_ema import WeightEMA
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine, engine_running
 from stoke_lightning.engines.full_weights import substituting, whole_weights
+from stoke_lightning.lightnings.classes import is_instance
 from stoke_lightning.modules.names import uncompiled
 from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.optim import norms
@@ -67,7 +68,7 @@ def weight_norm(module: nn.Module, norm_type: float = 2.0) -> Tensor:
 
 
 def _trainer_of(module: nn.Module) -> Trainer | None:
-    return internals.trainer_of(module) if isinstance(module, LightningModule) else None
+    return internals.trainer_of(module) if is_instance(module, LightningModule) else None
 
 
 def _find(call: str, module: nn.Module) -> tuple[nn.Module, Engine | None]:
@@ -99,6 +100,6 @@ def _averages(module: nn.Module) -> dict[Tensor, Tensor]:
 
 
 def _report_the_masters_type(engine: Engine, until: ExitStack) -> None:
-    if engine.casting.weights is not None and isinstance(engine.module, LightningModule):
+    if engine.casting.weights is not None and is_instance(engine.module, LightningModule):
         until.callback(internals.set_dtype, engine.module, engine.module.dtype)  # type: ignore[arg-type]
         internals.set_dtype(engine.module, next((shard.dtype for shard in engine.view), torch.float32))

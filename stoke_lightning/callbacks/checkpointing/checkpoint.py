@@ -17,13 +17,14 @@ from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.atomic import is_local, locate
 from stoke_lightning.checkpoint.storage.folder_index import INDEX, entries
 from stoke_lightning.checkpoint.storage.reading import check_checkpoint
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.checkpoints import load_by_default, load_loosely, save_as
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.utils.settings import checked, flag, integer, text
 
 
-class Checkpoint(ModelCheckpoint):
+class Checkpoint(ModelCheckpoint, EitherLightning):
     """Saves every N steps and at the end, never overwrites, and resumes from the latest checkpoint by itself.
 
     Args:
@@ -180,7 +181,7 @@ def _pattern_of(filename: str) -> re.Pattern[str]:
     return re.compile(body + r"(?:-v(?P<version>\d+))?" + re.escape(ModelCheckpoint.FILE_EXTENSION))
 
 
-class FollowsCheckpoint(Callback):
+class FollowsCheckpoint(Callback, EitherLightning):
     """Acts after each save of a `Checkpoint` callback."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

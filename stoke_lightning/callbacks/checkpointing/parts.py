@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stoke_lightning.callbacks.checkpointing.checkpoint import Checkpoint, FollowsCheckpoint
 from stoke_lightning.checkpoint.parts import PARTS, only, parts_in
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.trainer.checkpoints import edit_given_checkpoint, load_loosely
 from stoke_lightning.trainer.patches import Patch
 from stoke_lightning.utils.settings import checked, choice, integer, strings
@@ -56,7 +57,7 @@ class SaveCheckpointState(FollowsCheckpoint):
             trainer.save_checkpoint(copy, weights_only=False)
 
 
-class LoadCheckpointStates(Callback):
+class LoadCheckpointStates(Callback, EitherLightning):
     """Loads only chosen parts of the `ckpt_path` that `fit` is given. The others start anew.
 
     A checkpoint that `Checkpoint` finds by itself is loaded whole, since it goes on with this run.

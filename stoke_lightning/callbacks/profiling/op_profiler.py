@@ -10,10 +10,11 @@ from lightning.pytorch.profilers import PyTorchProfiler
 
 from stoke_lightning.callbacks.profiling.rate import untimed, wait_for
 from stoke_lightning.callbacks.reporting.run_folder import artifact_dir, local_path
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.utils.settings import checked, flag, integer
 
 
-class OpProfiler(Callback):
+class OpProfiler(Callback, EitherLightning):
     """Writes a Chrome trace of the chosen steps for each rank, also if training ends or fails among them.
 
     Args:

@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stoke_lightning.callbacks.reporting.run_folder import artifact_dir, as_plain_data, local_path, write_json
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.utils.settings import checked, number
 
@@ -76,7 +77,7 @@ class PerfData:
             raise ValueError(f"{path} is not a file of performance data: {error}") from None
 
 
-class SavePerformanceData(Callback):
+class SavePerformanceData(Callback, EitherLightning):
     """Writes the `perf_metrics` of all callbacks as a `PerfData` when a fit ends or fails.
 
     Args:

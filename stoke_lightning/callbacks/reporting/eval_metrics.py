@@ -9,13 +9,14 @@ from torchmetrics import Metric, MetricCollection
 
 from stoke_lightning.callbacks.common import agreed_ranks
 from stoke_lightning.distributed.statistics import named_tensors
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.utils.settings import checked
 
 _MOST_ELEMENTS = 100
 
 
-class ModelEvalMetrics(Callback):
+class ModelEvalMetrics(Callback, EitherLightning):
     """After a validation or a test, logs and resets each torchmetrics metric of the module that its steps updated.
 
     The keys are `val/<attribute>` and `test/<attribute>`.

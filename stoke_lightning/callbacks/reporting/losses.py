@@ -11,12 +11,13 @@ from stoke_lightning.callbacks.common import Printer, SavesToSection, period_of,
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.distributed.statistics import running_average
 from stoke_lightning.distributed.weighting import KEY, checked_weight, weighted_row
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.utils.settings import checked, choice, flag, integer, number, strings, text
 
 _MOST_WAITING = 1024
 
 
-class _LossReport(Callback):
+class _LossReport(Callback, EitherLightning):
     """Tracks this rank's losses. A subclass's `_take` must be linear, so that the mean over ranks can come last.
 
     A weighted mean is not linear, so weighted losses are queued and reduced at the next report.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stoke_lightning.callbacks.common import Printer, engine_of
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.sharding.shards import Shard
 from stoke_lightning.trainer import internals
 from stoke_lightning.utils.settings import checked, choice, flag
@@ -12,7 +13,7 @@ from stoke_lightning.utils.settings import checked, choice, flag
 _UNITS = {"one": 1, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 
-class ParameterCount(Callback):
+class ParameterCount(Callback, EitherLightning):
     """Prints and logs the number of parameters when training starts. Tied weights count once.
 
     Args:

@@ -21,10 +21,20 @@ from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning.callbacks.common import peers_of
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.trainer.internals import callbacks_of, is_tearing_down
 from stoke_lightning.utils.settings import checked
 
-_PACKAGES = ("stoke-lightning", "lightning", "torchmetrics", "fairscale", "deepspeed", "horovod", "numpy")
+_PACKAGES = (
+    "stoke-lightning",
+    "lightning",
+    "pytorch-lightning",
+    "torchmetrics",
+    "fairscale",
+    "deepspeed",
+    "horovod",
+    "numpy",
+)
 _TRAINER_SETTINGS = (
     *("num_nodes", "world_size", "max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val"),
     *("gradient_clip_algorithm", "limit_train_batches", "limit_val_batches", "val_check_interval"),
@@ -81,7 +91,7 @@ def as_plain_data(value: Any) -> Any:
     return str(value)
 
 
-class ArtifactDirCallback(Callback):
+class ArtifactDirCallback(Callback, EitherLightning):
     """Makes a new folder for each `fit`, `validate`, `test` and `predict`, with its versions, settings and status.
 
     Args:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from stoke_lightning.callbacks.common import Printer, step_of
 from stoke_lightning.data.order import batch_size_of
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.trainer import internals
 from stoke_lightning.utils.settings import checked
 
 
-class StatusReport(Callback):
+class StatusReport(Callback, EitherLightning):
     """Prints and logs the set-up at the first batch, and the step counts when training ends.
 
     Args:

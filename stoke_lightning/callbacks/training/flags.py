@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stoke_lightning.callbacks.reporting.run_folder import local_path
 from stoke_lightning.callbacks.training.backend_flags import Pairs, Value, apply, check
+from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.utils.config_files import count_values, naming_syntax_errors, read_json, read_text
 from stoke_lightning.utils.settings import checked
 
@@ -19,7 +20,7 @@ _in_force: list["_Flags"] = []
 _undo = ExitStack()
 
 
-class _Flags(Callback):
+class _Flags(Callback, EitherLightning):
     # Where two callbacks set a flag, the narrower scope wins, and then the later callback.
     _narrowness: ClassVar[int] = 1
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from stoke_lightning.callbacks import StokeCallback
+from stoke_lightning.callbacks.base import StokeCallback
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.trials.trial import Trial
 from stoke_lightning.trainer.patches import Patch

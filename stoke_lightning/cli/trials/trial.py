@@ -11,10 +11,11 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment
 
-from stoke_lightning import callbacks as ours
+from stoke_lightning.callbacks import _public as ours
 from stoke_lightning.callbacks.checkpointing.checkpoint import FollowsCheckpoint
 from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.mistakes import Mistake
+from stoke_lightning.lightnings.names import LIGHTNING_ROOTS
 from stoke_lightning.trainer.internals import callbacks_of
 
 _CHANGE_TRAINING = (callbacks.BaseFinetuning, ours.GlobalFlags, ours.ScopedTrainFlags)
@@ -86,7 +87,7 @@ class Trial:
     def keeps(self, callback: Callback) -> bool:
         if isinstance(callback, _NEED_OUR_STEP):
             return self.timed
-        users = type(callback).__module__.partition(".")[0] not in ("lightning", "stoke_lightning")
+        users = type(callback).__module__.partition(".")[0] not in (*LIGHTNING_ROOTS, "stoke_lightning")
         return isinstance(callback, _CHANGE_TRAINING) or (users and not isinstance(callback, _NEVER))
 
     def plan(self, job: Job, folder: Path) -> Trainer:
