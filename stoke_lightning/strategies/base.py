@@ -318,7 +318,8 @@ class StokeStrategy(Strategy, EitherLightning):
         section_to_write(checkpoint)  # a file of weights alone carries the format version too
         if "current_model_state" in checkpoint:  # `WeightAveraging` has put its own copy's keys there
             checkpoint["state_dict"] = with_plain_keys(checkpoint["state_dict"])
-        checkpoint = with_deferred_shards(checkpoint)
+        if self.is_global_zero or isinstance(self.checkpoint_io, StokeCheckpointIO):  # others write on rank 0 alone
+            checkpoint = with_deferred_shards(checkpoint)
         if self.lightning_module is not None:
             trainable_only = finetuning.saves_trainable_only(self.checkpoint_io)
             checkpoint = finetuning.for_saving(checkpoint, self.run, self.lightning_module, trainable_only)

@@ -228,6 +228,19 @@ def test_lightnings_model_checkpoint_keeps_its_top_k(run, kind, tmp_path):
     assert_identical(weights, net_state(load(tmp_path / "last.ckpt")))
 
 
+def save_after_fit(strategy, path):
+    trainer = make_trainer(strategy, plugins=[TorchCheckpointIO()])
+    trainer.fit(Model())
+    trainer.save_checkpoint(path)
+
+
+@pytest.mark.parametrize("strategy", ["stoke_oss_sddp", "stoke_fsdp"])
+def test_another_plugin_saves_the_optimizer_after_the_run(run, strategy, tmp_path):
+    run(save_after_fit, strategy, tmp_path / "end.ckpt")
+    saved = torch.load(tmp_path / "end.ckpt", weights_only=True)["optimizer_states"][0]["state"]
+    torch.testing.assert_close(saved, train(Recipe()).optimizer["state"])
+
+
 class Evil:
     def __init__(self, path):
         self.path = path
