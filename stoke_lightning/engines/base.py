@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Post, Turns, mismatch_error
+from stoke_lightning.engines.buffers import Named, alike_on_all_ranks
 from stoke_lightning.engines.embeddings import follow_max_norms
 from stoke_lightning.modules.casting import HALF_TYPES, Casting, CastModule
 from stoke_lightning.modules.names import plain_parameters
@@ -52,6 +53,10 @@ class Engine:
         self.has_full_weights = False
         # Whether the user's training step is running.
         self.in_forward = False
+        # Whether the coming batch's rank agreement has shown that the buffers have the same shapes on all ranks.
+        self.buffers_are_alike = False
+        # As in DDP, they are broadcast after each batch that is not held back for accumulation.
+        self._buffers_changed = False
         # Closed when the engine lets go of the module, with no collective. Also after half a `wrap`.
         self.until_release = ExitStack()
 
@@ -69,8 +74,7 @@ class Engine:
         self._strides = {param: torch.empty_like(param, device="meta").stride() for param in dense}
         if self.broadcast_at_start:
             # Before the cast: afterwards ranks would agree on the rounded weights and differ in their masters.
-            named = chain(module.named_parameters(), module.named_buffers(), named_scales(module))
-            self.ranks.broadcast(self.synced(named))
+            self.ranks.broadcast(self.starting_state(module.named_parameters()))
         self.cast = CastModule(module, Casting())
         self._connect(self.ranks.agreement if self.communicates else None)
         try:
@@ -267,6 +271,9 @@ class Engine:
     def before_forward(self) -> None:
         """Called once before each training step of the user's."""
         self.in_forward = True
+        if self._buffers_changed:
+            self.sync_buffers()
+        self._buffers_changed = self.buffers_are_alike = False
 
     @property
     def awaits_forward(self) -> bool:
@@ -315,10 +322,14 @@ class Engine:
     def after_step(self) -> None:
         """Called after each optimizer step, taken or skipped."""
 
+    def buffers_to_sync(self) -> Named:
+        return self._synced_of(self.module.named_buffers()) if self.broadcast_buffers else []
+
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are those that a checkpoint holds."""
         if self.broadcast_buffers:
-            self.ranks.broadcast(self.synced(self.module.named_buffers()))
+            agreement = None if self.buffers_are_alike else self.ranks.agreement
+            self.ranks.broadcast(alike_on_all_ranks(self.buffers_to_sync(), agreement))
 
     # Using the module outside training
 
@@ -352,9 +363,14 @@ class Engine:
         """Around the time that `has_full_weights` is set."""
         return self.cast.paused()
 
-    def synced(self, named: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+    def starting_state(self, params: Iterable[tuple[str, Tensor]]) -> list[Tensor]:
+        """What rank 0 broadcasts at the start, if it sends these parameters. Every rank must call it."""
+        weights = [tensor for _, tensor in self._synced_of(chain(params, named_scales(self.module)))]
+        return weights + alike_on_all_ranks(self._synced_of(self.module.named_buffers()), self.ranks.agreement)
+
+    def _synced_of(self, named: Iterable[tuple[str, Tensor]]) -> Named:
         ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
-        return [tensor for name, tensor in named if name not in ignored and not isinstance(tensor, ShardedTensor)]
+        return [(name, each) for name, each in named if name not in ignored and not isinstance(each, ShardedTensor)]
 
 
 # The engines that have a module wrapped.

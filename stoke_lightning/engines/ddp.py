@@ -75,7 +75,7 @@ class DDPEngine(Engine):
         self._no_sync = no_sync
         # Later versions of torch have another name for it.
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
-        self._arguments = {**arguments, buffers: broadcast_buffers}
+        self._arguments = {**arguments, buffers: False, "init_sync": False}  # the base class broadcasts
         self._unreduced = False
         # Whether a parameter gets several gradients in one pass, which DDP cannot take. None until the first backward.
         self._repeats: bool | None = None
@@ -121,8 +121,11 @@ class DDPEngine(Engine):
 
     def _wrap_anew(self) -> None:
         self._unhook()
-        self._arguments["init_sync"] = False
         self.wrap_model()
+
+    def after_forward(self, backward_follows: bool) -> None:
+        super().after_forward(backward_follows)
+        self._buffers_changed = self.model.require_backward_grad_sync
 
     def no_sync(self) -> AbstractContextManager[None]:
         # A static graph is recorded in the first backward, which fails inside `no_sync`.

@@ -114,7 +114,6 @@ class WindowEngine(Engine):
         self.find_unused = find_unused
         self._no_sync = no_sync
         self._mid_window = False
-        self._buffers_changed = False
 
     @property
     def skips_reduction(self) -> bool:
@@ -128,12 +127,6 @@ class WindowEngine(Engine):
             yield
         finally:
             self._mid_window = before
-
-    def before_forward(self) -> None:
-        super().before_forward()
-        if self._buffers_changed:
-            self._buffers_changed = False
-            self.sync_buffers()
 
     def after_forward(self, backward_follows: bool) -> None:
         super().after_forward(backward_follows)

@@ -37,7 +37,8 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
         find_unused_parameters: Find out which parameters a backward pass has missed before any gradient is sent. That
             is slower, and seldom needed. By default on for manual optimization.
-        broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation.
+        broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation, but
+            for those whose shapes differ between ranks.
         no_sync: Reduce gradients once in an accumulation window, not after each batch.
         allow_skipped_batches: When `training_step` returns None on some rank, all drop that batch. It costs one more
             small collective for each batch.

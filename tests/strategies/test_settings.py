@@ -120,6 +120,33 @@ def test_broadcast_buffers(run, strategy):
     assert run(buffers_seen, strategy, False) == [([0, 1, 2], 3), ([0, 2, 4], 6)]
 
 
+class Caches(Counts):
+    """As a mask or a rotary cache, which fits the rank's last batch: of other shapes, or not yet made."""
+
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.register_buffer("mask", torch.ones(0))
+        self.register_buffer("positions", None, persistent=False)
+
+    def training_step(self, batch):
+        assert self.mask.tolist() == [rank()] * len(self.mask)
+        self.mask = torch.full((self.global_step + 1 + rank(),), float(rank()))
+        self.positions = torch.arange(3) if rank() == 1 else None
+        return super().training_step(batch)
+
+
+def with_caches(strategy):
+    model = Caches(Recipe(batches=3))
+    for _ in range(2):
+        make_trainer(strategy, max_epochs=1).fit(model)
+    return model.seen, model.mask.tolist()
+
+
+@pytest.mark.parametrize("strategy", DISTRIBUTED)
+def test_buffers_whose_shapes_differ_stay_with_their_ranks(run, strategy):
+    assert run(with_caches, strategy) == [([0, 1, 2, 3, 4, 5], [0] * 3), ([0, 1, 2, 3, 4, 5], [1] * 4)]
+
+
 def with_extras(net):
     net.rare, net.never = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3))
     return net

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.reduction import HookedEngine
-from stoke_lightning.modules.quantized import named_scales
 
 # Horovod's own wait spins, and takes the core from the thread that it waits for.
 _POLL_SECONDS = 1e-4
@@ -63,7 +62,7 @@ class HorovodEngine(HookedEngine):
     def wrap_broadcast(self) -> None:
         self.until_release.enter_context(self._session)
         module = self.module
-        tensors = self.synced([*module.named_parameters(), *module.named_buffers(), *named_scales(module)])
+        tensors = self.starting_state(module.named_parameters())
         # What the cast rounded too, or ranks would agree on the weights and differ in their masters.
         originals = self.cast.originals | self.cast.original_buffers()
         tensors = [t for t in (*tensors, *(originals[t] for t in tensors if t in originals)) if t.numel()]

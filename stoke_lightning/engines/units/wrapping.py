@@ -23,7 +23,7 @@ from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
-from stoke_lightning.modules.quantized import is_packed, named_scales
+from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.modules.unread import Stored, unread_among
 from stoke_lightning.sharding.shards import Shard, ShardView
@@ -89,7 +89,7 @@ class WrappingEngine(WindowEngine):
         sharded = {param for slots in assigned.values() for param in slots}
         module._apply(lambda tensor: tensor if tensor in sharded else tensor.to(self.ranks.device))
         whole = [(name, param) for name, param in module.named_parameters() if param not in sharded]
-        self.ranks.broadcast(self.synced([*whole, *module.named_buffers(), *named_scales(module)]))
+        self.ranks.broadcast(self.starting_state(whole))
         self.cast = CastModule(module, self.casting, leave_parameters=True)
 
         self._shards: dict[Tensor, Shard] = {shard.param: shard for shard in self.whole_shards()}

@@ -80,7 +80,7 @@ class EpochLoop(InRun, HoldsSchedulers):
 
         # The ranks agree on what to do. It is the one exchange on the hosts that a batch needs.
         try:
-            agreed = run.lockstep.agree_on_batch(own)
+            agreed = run.lockstep.agree_on_batch(own, self.trainer.strategy.engine)
         except SIGTERMException:
             vars(progress).update(counters)
             raise

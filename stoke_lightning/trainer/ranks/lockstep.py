@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, RequestKind
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.buffers import digest_of
 from stoke_lightning.trainer.checkpoint_io import saving_at_once
 from stoke_lightning.trainer.patches import Patch
 
@@ -52,7 +53,7 @@ class Lockstep:
     def agree_on_length(self, loader: Any) -> None:
         """Before Lightning derives the epoch's length, and with it schedules and the time of validation."""
 
-    def agree_on_batch(self, own: Next) -> Next:
+    def agree_on_batch(self, own: Next, engine: Engine) -> Next:
         """Just before the step, or where a rank learns that it has none."""
         return own
 
@@ -71,9 +72,9 @@ class Lockstep:
     def watch_batchnorm(self, module: nn.Module, until: ExitStack) -> None:
         """Its layers are synchronised, so a rank cannot skip them."""
 
-    def agree(self, call: str, *flags: bool, advice: str = "") -> list[bool]:
-        """Which flags some rank set. All take over `should_stop`, and after a SIGTERM all raise."""
-        return list(flags)
+    def agree(self, call: str, *values: int, advice: str = "") -> list[int]:
+        """The largest of each value. All take over `should_stop`, and after a SIGTERM all raise."""
+        return list(values)
 
     def settle_stop(self, place: str) -> None:
         """Before the loops read `should_stop`. It costs nothing until that is set."""
@@ -105,14 +106,16 @@ class RankLockstep(Lockstep):
             self._warn_uneven()
             loader.limits = [min(column) for column in zip(*limits, strict=True)]
 
-    def agree_on_batch(self, own: Next) -> Next:
+    def agree_on_batch(self, own: Next, engine: Engine) -> Next:
         trainer, progress = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
         last, interval = progress.is_last_batch, trainer._val_check_time_interval
         due = interval is not None and time.monotonic() - trainer._last_val_time >= interval
         self.ran_out_early, self._norm_awaited = False, True
-        *some, any_last, any_more, due = self.agree(
-            "a training batch", *(own is its for its in Next), last, not last, due
+        shapes = digest_of(engine.buffers_to_sync())
+        *flags, most, least = self.agree(
+            "a training batch", *(own is its for its in Next), last, not last, due, shapes, -shapes
         )
+        *some, any_last, any_more, due = map(bool, flags)
         self.validation_is_due = None if interval is None else due
         wanted = {its for its, is_wanted in zip(Next, some, strict=True) if is_wanted}
         is_uneven = Next.STOP in wanted and len(wanted) > 1
@@ -124,6 +127,7 @@ class RankLockstep(Lockstep):
         progress.is_last_batch = any_last
         if wanted == {Next.TRAIN, Next.SKIP} and not self._allow_skips:
             raise _skipped_batch_error("A rank's loader gave None for a batch")
+        engine.buffers_are_alike = wanted == {Next.TRAIN} and most == -least
         return next(its for its in (Next.END_EPOCH, Next.SKIP, Next.TRAIN) if its in wanted)
 
     def _warn_uneven(self) -> None:
@@ -162,11 +166,11 @@ class RankLockstep(Lockstep):
     def _on_requeue(self, *_: Any) -> None:
         self._requeue = True
 
-    def agree(self, call: str, *flags: bool, advice: str = "") -> list[bool]:
+    def agree(self, call: str, *values: int, advice: str = "") -> list[int]:
         trainer = self._trainer
         own = self._signalled, self._requeue, trainer.should_stop or self._stop_wanted
-        signalled, requeue, stop, *agreed = map(bool, self.agreement.agree_on(call, *own, *flags, advice=advice))
-        trainer.should_stop = self._stop_agreed = stop
+        signalled, requeue, stop, *agreed = self.agreement.agree_on(call, *own, *values, advice=advice)
+        trainer.should_stop = self._stop_agreed = bool(stop)
         self._stop_wanted = False
         if requeue:
             self._requeue = False
