@@ -78,8 +78,18 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = add("inspect", "describe a checkpoint without loading its tensors")
     export = add("export", "write a checkpoint as safetensors, as a peft adapter, or as a single file")
-    for command in (inspect, export):
-        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file or a sharded folder")
+    convert = add("convert", "write a folder of Lightning's deepspeed, fsdp or ModelParallelStrategy as one file")
+    for command in (inspect, export, convert):
+        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, a sharded folder or a ZeRO folder")
+    convert.add_argument("out", metavar="OUT", help="the file to write")
+    convert.add_argument(
+        "--weights_only",
+        "--weights-only",
+        type=str.lower,
+        choices=("true", "false"),
+        default="true",
+        help="false also unpickles other objects than plain data, for a checkpoint that you trust",
+    )
     inspect.add_argument("--tensors", action="store_true", help="also list each weight's shape and type")
     export.add_argument("out", metavar="OUT", help="ends in .safetensors, or in .ckpt, .pt or .pth; or a folder")
     export.add_argument(

@@ -11,6 +11,8 @@ from torch import Tensor
 from stoke_lightning.checkpoint.adapters import Adapters
 from stoke_lightning.checkpoint.base_weights import left_out_of
 from stoke_lightning.checkpoint.deferred import flat_part
+from stoke_lightning.checkpoint.foreign.kinds import is_foreign_folder
+from stoke_lightning.checkpoint.foreign.neutral import refuse_unmapped
 from stoke_lightning.checkpoint.section import ADAPTERS, section_to_read
 from stoke_lightning.checkpoint.storage import atomic
 from stoke_lightning.checkpoint.storage.file_writing import write_file
@@ -31,12 +33,14 @@ def folder_to_file(folder: str | os.PathLike[str], file: str | os.PathLike[str],
     """Write a sharded folder as the single file that stock Lightning and `torch.load` read.
 
     Args:
-        folder: A local path or an fsspec URL.
+        folder: A local path or an fsspec URL. It may be one of Lightning's `deepspeed`, `fsdp` or
+            `ModelParallelStrategy`.
         file: Likewise. A file of that name is replaced.
         weights_only: Refuse pickled objects other than plain data.
     """
     target = _target(folder, file)
     checkpoint = open_checkpoint(folder, flag("weights_only", weights_only)).content
+    refuse_unmapped(checkpoint.get("optimizer_states", ()))
     with atomic.replacing(*target) as stream:
         write_file(checkpoint, stream)
 
@@ -141,6 +145,9 @@ def _target(source: str | os.PathLike[str], file: str | os.PathLike[str]) -> tup
     resolve = os.path.realpath if atomic.is_local(filesystem) else str
     if resolve(name) == resolve(source_name) or filesystem.isdir(name):
         raise ValueError(f"{file} is a folder or the checkpoint itself. Pass the name of a new file.")
+    is_within = resolve(name).startswith(resolve(source_name) + "/")
+    if is_within and filesystem.exists(name) and is_foreign_folder(filesystem, source_name):
+        raise ValueError(f"{file} would replace a file of the checkpoint. Pass a name outside {source}.")
     return filesystem, name
 
 

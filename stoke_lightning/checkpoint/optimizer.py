@@ -1,7 +1,7 @@
 """An optimizer's state dict, unsharded and in the user's parameter order."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.checkpoint.deferred import copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
+from stoke_lightning.checkpoint.foreign.neutral import numbered, refuse_unmapped
+from stoke_lightning.checkpoint.foreign.numbering import follows_the_module
 from stoke_lightning.checkpoint.low_bit import gather_low_bit_state
+from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.modules.casting import HALF_TYPES
 from stoke_lightning.optim.low_bit_state import block_size, own_window
 from stoke_lightning.optim.masters import on_masters
@@ -94,6 +97,22 @@ def _outline(shard: Shard, entry: Mapping[str, Any]) -> dict[str, Any]:
     return outline
 
 
+def with_names(
+    view: ShardView, optimizers: Sequence[Optimizer], checkpoint: Mapping[str, Any]
+) -> list[tuple[Mapping[str, Any], list[str] | None]]:
+    """Each saved state dict, and the name behind each of its indices, or None if they are in the optimizer's order."""
+    states = checkpoint["optimizer_states"]
+    if recorded := section_to_read(checkpoint).get("optimizer_parameters"):
+        found = [*zip(states, recorded, strict=True)]
+    else:
+        shapes = {shard.name: shard.shape for shard in view}
+        groups = [[[view[param].name for param in group["params"]] for group in its.param_groups] for its in optimizers]
+        by_module = follows_the_module(checkpoint, shapes, groups)
+        found = [(state, [*shapes]) if by_module else numbered(state) for state in states]
+    refuse_unmapped([state for state, _ in found])
+    return found
+
+
 def load_optimizer_state(
     view: ShardView, optimizer: Optimizer, saved: Mapping[str, Any], names: list[str] | None, strict: bool
 ) -> None:
@@ -147,12 +166,15 @@ def _match(number: int, shards: list[Shard], indices: list[int], names: list[str
         here = {shard.name for shard in shards}
         gone = [name for name in by_name if name not in here]
         new = [shard.name for shard in shards if shard.name not in by_name]
+        if len(new) > len(gone):  # ZeRO leaves frozen parameters out of its groups, and they have no state
+            frozen = {shard.name for shard in shards if not shard.param.requires_grad} - set(names)
+            new = [name for name in new if name not in frozen]
         # As many names vanished as appeared, and none moved between groups: `on_load_checkpoint` may have renamed them.
         if len(gone) == len(new) and not set(new) & set(names):
             if new:
                 warnings.warn(f"The optimizer state of {gone} is loaded, in that order, for {new}.", stacklevel=2)
             by_name |= {name: by_name[old] for name, old in zip(new, gone, strict=True)}
-            return [by_name[shard.name] for shard in shards]
+            return [by_name.get(shard.name, (number, shard.name)) for shard in shards]
         difference = f"only there: {gone}; only here: {new}"
         if not strict:
             warnings.warn(f"Parameter group {number} is loaded in part ({difference}).", stacklevel=2)

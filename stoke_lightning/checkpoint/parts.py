@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stoke_lightning.checkpoint.section import ADAPTERS, BASE, KEY, STOCK_SCALER
+from stoke_lightning.checkpoint.section import ADAPTERS, BASE, FSDP_SCALER, KEY, STOCK_SCALER
 
 # For each part: its keys in the checkpoint, and in the `stoke` entry.
 PARTS = {
     "model": (("state_dict",), (BASE, ADAPTERS)),
     "optimizer": (("optimizer_states",), ("optimizer_parameters",)),
     "schedulers": (("lr_schedulers",), ()),
-    "loss_scale": ((STOCK_SCALER,), ("loss_scales",)),
+    "loss_scale": ((STOCK_SCALER, FSDP_SCALER), ("loss_scales",)),
     "progress": (("loops", "epoch", "global_step"), ("counts",)),
     "data": ((), ("position",)),
     "random": ((), ("random_states",)),

@@ -11,8 +11,9 @@ FORMAT_VERSION = 2
 # That of a checkpoint of only what trains, which a release that knows no `BASE` must not take for a whole one.
 VERSION_WITHOUT_BASE = 3
 BASE, ADAPTERS = "base", "adapters"
-# Where Lightning's own fp16 plugin keeps its scale.
-STOCK_SCALER = "MixedPrecision"
+CONVERTED_FROM = "converted_from"
+# Where Lightning's own fp16 plugins keep their scale.
+STOCK_SCALER, FSDP_SCALER = "MixedPrecision", "FSDPPrecision"
 
 ADVICE = "Use tensors, numbers, strings, None, and lists, tuples, sets or dicts of them."
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from stoke_lightning.checkpoint.base_weights import left_out_of
-from stoke_lightning.checkpoint.section import ADAPTERS, section_to_read
+from stoke_lightning.checkpoint.foreign.neutral import problem_of
+from stoke_lightning.checkpoint.section import ADAPTERS, CONVERTED_FROM, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.reading import check_checkpoint, open_checkpoint
 from stoke_lightning.checkpoint.tree import tensors_in
@@ -21,6 +22,9 @@ def run(options: Namespace) -> int:
     section, state = section_to_read(content), content.get("state_dict", {})
     kind = "sharded folder" if filesystem.isdir(name) else "file"
     origin = f"format version {section['version']}" if section else "not written by stoke-lightning"
+    if CONVERTED_FROM in section:
+        source = section[CONVERTED_FROM]
+        origin = source if filesystem.isdir(name) else f"{origin}, converted from {source}"
     rows: list[tuple[str, Any]] = [("checkpoint", f"{kind}, {filesystem.du(name):,} bytes, {origin}")]
     labels = {"pytorch-lightning_version": "lightning", "epoch": "epoch", "global_step": "step"}
     rows += [(label, content[key]) for key, label in labels.items() if key in content]
@@ -31,6 +35,9 @@ def run(options: Namespace) -> int:
     rows.append(("adapters", ", ".join(f"{name} of {its!r}" for its, named in adapters.items() for name in named)))
     rows.append(("prefixes", ", ".join(dict.fromkeys(str(key).partition(".")[0] for key in state))))
     for number, optimizer in enumerate(content.get("optimizer_states", ())):
+        if problem := problem_of(optimizer):
+            rows.append((f"optimizer {number}", f"cannot be resumed: {problem}"))
+            continue
         rates = [group.get("lr") for group in optimizer.get("param_groups", ())]
         rows.append((f"optimizer {number}", f"lr {rates}; {_describe(tensors_in(optimizer.get('state', {})))}"))
     if "weight_ema" in section:

@@ -40,6 +40,6 @@ def as_mistakes() -> Iterator[None]:
         if isinstance(error, pickle.UnpicklingError):  # torch adds a page of advice
             cause = str(error).partition(" If you trust it")[0]
             raise Mistake(
-                f"{cause} If you trust it, fit, validate, test and predict take --weights_only false."
+                f"{cause} If you trust it, fit, validate, test, predict and convert take --weights_only false."
             ) from None
         raise Mistake(" ".join(str(error).split())) from None

@@ -7,6 +7,7 @@ from itertools import count
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from stoke_lightning.checkpoint.foreign.kinds import is_foreign_folder
 from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage import atomic
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, entries
@@ -64,7 +65,7 @@ def _check_ckpt_path(job: Job) -> list[str]:
         return []
     filesystem, name = atomic.locate(path)
     names = entries(filesystem, name) if filesystem.isdir(name) else None
-    if names is None or INDEX in names or any(map(DATA_FOLDER.fullmatch, names)):
+    if names is None or INDEX in names or any(map(DATA_FOLDER.fullmatch, names)) or is_foreign_folder(filesystem, name):
         open_checkpoint(path, job.config["weights_only"] is not False)
         return []
     if job.call not in ("validate", "test"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stoke_lightning.checkpoint.deferred import settle
 from stoke_lightning.checkpoint.exchange import Exchange
+from stoke_lightning.checkpoint.foreign.kinds import is_foreign_folder, set_aside
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.storage import atomic, claims
 from stoke_lightning.checkpoint.storage.file_writing import write_file
@@ -76,11 +77,15 @@ class StokeCheckpointIO(CheckpointIO):
 
         def write_single_file() -> None:
             claims.remove_leftovers(filesystem, name.rpartition("/")[0])
-            refuse_other_folder(filesystem, name)
+            takes_over = atomic.is_local(filesystem) and is_foreign_folder(filesystem, name)
+            if not takes_over:
+                refuse_other_folder(filesystem, name)
             if not atomic.is_local(filesystem) and filesystem.isdir(name):
                 raise IsADirectoryError("a remote folder cannot be replaced with a file; choose another name")
             with atomic.replacing(filesystem, name) as stream:
                 write_file(checkpoint, stream)
+                if takes_over:
+                    set_aside(name)
 
         with self.saving(Peers()), _naming(path):  # Lightning's own strategies call it on rank 0 alone
             assert self._exchange is not None

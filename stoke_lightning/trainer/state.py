@@ -13,10 +13,15 @@ from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from stoke_lightning.checkpoint.optimizer import gather_optimizer_state, load_optimizer_state, parameter_names
+from stoke_lightning.checkpoint.optimizer import (
+    gather_optimizer_state,
+    load_optimizer_state,
+    parameter_names,
+    with_names,
+)
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
-from stoke_lightning.checkpoint.section import STOCK_SCALER, section_to_read, section_to_write
+from stoke_lightning.checkpoint.section import FSDP_SCALER, STOCK_SCALER, section_to_read, section_to_write
 from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
 from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights, with_masters
@@ -93,11 +98,11 @@ def load_optimizer_states(
             f"The checkpoint holds {len(states)} optimizers, and this run has {len(optimizers)}. Configure the same "
             "ones, or load only the weights."
         )
-    names = section_to_read(checkpoint).get("optimizer_parameters") or [None] * len(states)
+    named = with_names(run.step.view, optimizers, checkpoint)
     strict = strict and getattr(run.step.engine.module, "strict_loading", True)
     with checking_together(getattr(run.strategy, "peers", Peers)()):
-        for optimizer, state, its_names in zip(optimizers, states, names, strict=True):
-            load_optimizer_state(run.step.view, optimizer, state, its_names, strict)
+        for optimizer, (state, names) in zip(optimizers, named, strict=True):
+            load_optimizer_state(run.step.view, optimizer, state, names, strict)
 
 
 @checked_subclass
@@ -161,7 +166,7 @@ def load_section(run: Run, checkpoint: Mapping[str, Any]) -> None:
         progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
         step.backward_count = progress.get("total", {}).get("processed", 0)
         step.step_count = checkpoint.get("global_step", 0)
-    scales, stock = section.get("loss_scales"), checkpoint.get(STOCK_SCALER)
+    scales, stock = section.get("loss_scales"), checkpoint.get(STOCK_SCALER) or checkpoint.get(FSDP_SCALER)
     stock = stock or checkpoint.get("MixedPrecisionPlugin")  # that plugin's name before Lightning 2.1
     if not scales and stock:
         scales = [{"scale": stock["scale"], "clean_steps": stock["_growth_tracker"]}]

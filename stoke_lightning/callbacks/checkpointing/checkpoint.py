@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fsspec import AbstractFileSystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from stoke_lightning.callbacks.common import peers_of
+from stoke_lightning.checkpoint.foreign.kinds import is_foreign_folder
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import NotACheckpoint
 from stoke_lightning.checkpoint.storage.atomic import is_local, locate
@@ -70,8 +72,7 @@ class Checkpoint(ModelCheckpoint):
         found = []
         for name in entries(filesystem, folder) if filesystem.isdir(folder) else ():
             match, path = self._pattern.fullmatch(name), f"{folder}/{name}"
-            # A remote folder is visible while it is still being written, so require its index.
-            if match and (is_local(filesystem) or filesystem.isfile(path) or filesystem.exists(f"{path}/{INDEX}")):
+            if match and (is_local(filesystem) or _is_uploaded(filesystem, path)):
                 found.append((int(match["step"]), int(match["version"] or 0), name))
         return [os.path.join(self.dirpath, name) for *_, name in sorted(found)]
 
@@ -154,6 +155,11 @@ class Checkpoint(ModelCheckpoint):
         followers = [c for c in callbacks_of(trainer) if isinstance(c, FollowsCheckpoint)]
         for follower in followers:
             follower._after_save(trainer, self, path, self._count)
+
+
+def _is_uploaded(filesystem: AbstractFileSystem, path: str) -> bool:
+    """A remote folder of ours is visible while it is still being written, and gets its index last."""
+    return filesystem.isfile(path) or filesystem.exists(f"{path}/{INDEX}") or is_foreign_folder(filesystem, path)
 
 
 def _is_trial(trainer: Trainer) -> bool:

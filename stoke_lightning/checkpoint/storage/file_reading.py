@@ -50,16 +50,21 @@ class Archive:
     def fingerprint(self) -> int:
         return crc32(repr([self._size, *(entry.CRC for entry in self._entries.values())]).encode())
 
+    @property
+    def outline(self) -> Any:
+        """The content's plain values, or None if its pickle is damaged."""
+        return self._places.outline
+
     def check(self, rank: int = 0, ranks: int = 1) -> None:
         """This rank's share of the records."""
         sizes = {name: entry.file_size for name, entry in self._entries.items()}
         self._check(self._window, share_by_size(sizes, rank, ranks))
 
-    def load(self, weights_only: bool) -> tuple[Any, bool]:
+    def load(self, weights_only: bool, pickle_module: Any = None) -> tuple[Any, bool]:
         """The content, and whether the values of its tensors are still in the file."""
         if is_local(self._file.filesystem):
             self.check()
-            return self._load(self._file.path, weights_only)
+            return self._load(self._file.path, weights_only, pickle_module)
         large = {
             name: places
             for name, places in self._places.deferrable().items()
@@ -70,7 +75,7 @@ class Archive:
                 self._copy_without(large, copy)
             local = Window(File(LocalFileSystem(), path), 0, self._size)
             self._check(local, self._entries.keys() - large.keys())
-            content, _ = self._load(path, weights_only)
+            content, _ = self._load(path, weights_only, pickle_module)
             for name, places in large.items():
                 record = replace(self._record(local, name), file=self._file, content=self._places.name(name))
                 by_shape: dict[torch.Size, Deferred] = {}  # so that tied weights stay one tensor
@@ -89,10 +94,10 @@ class Archive:
             copy.writelines(self._file.blocks(start, stop - start))
             start = resume
 
-    def _load(self, path: str, weights_only: bool) -> tuple[Any, bool]:
+    def _load(self, path: str, weights_only: bool, pickle_module: Any) -> tuple[Any, bool]:
         mapped = bool(self._entries) and os.name == "posix"  # Windows cannot replace a mapped file
         try:
-            return torch.load(path, "cpu", weights_only=weights_only, mmap=mapped), mapped
+            return torch.load(path, "cpu", pickle_module, weights_only=weights_only, mmap=mapped), mapped
         except (RuntimeError, EOFError, UnicodeError, IndexError, KeyError, pickle.UnpicklingError) as error:
             if "GLOBAL" in str(error) or "add_safe_globals" in str(error) or "mmap" in str(error):
                 raise

@@ -5,6 +5,7 @@ import pickle
 import struct
 import zipfile
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ _INDEX_GLOBALS = {
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING", "StorageMeta"),
         *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
     },
 }
@@ -38,6 +39,8 @@ class _IndexUnpickler(pickle.Unpickler):
     """The index is a pickle, and torch's own reader would run whatever it names."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):  # where torch was told to save it
+            return PurePosixPath
         if name not in _INDEX_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)
@@ -48,37 +51,51 @@ def sealed(index: bytes) -> bytes:
     return index + _SEAL.pack(_SEAL_NAME, crc32(index))
 
 
-def read_index(filesystem: AbstractFileSystem, path: str) -> Metadata:
+def read_any_index(filesystem: AbstractFileSystem, path: str) -> Metadata:
+    """Of any `torch.distributed.checkpoint`."""
     if not filesystem.exists(f"{path}/{INDEX}"):
         raise NotACheckpoint(f"it is a folder without a {INDEX} file")
     content = filesystem.cat_file(f"{path}/{INDEX}")
     try:
         index = _IndexUnpickler(stream := io.BytesIO(content)).load()
-        folders = {info.relative_path.rpartition("/")[0] for info in index.storage_data.values()}
+        if not all(isinstance(info.relative_path, str) for info in index.storage_data.values()):
+            raise ValueError("an item has no file")
     except Exception as error:
-        raise NotACheckpoint(f"its {INDEX} is damaged, or stoke-lightning did not write it ({error})") from error
+        raise NotACheckpoint(f"its {INDEX} is damaged, or is no index of a checkpoint ({error})") from error
     pickled = content[: stream.tell()]
     if content not in (pickled, sealed(pickled)):  # a released folder of format 2 may have none
         raise NotACheckpoint(f"its {INDEX} is damaged: its checksum does not match")
+    return index
+
+
+def read_index(filesystem: AbstractFileSystem, path: str) -> Metadata:
+    index = read_any_index(filesystem, path)
+    folders = {info.relative_path.rpartition("/")[0] for info in index.storage_data.values()}
     if OUTLINE not in index.state_dict_metadata or not all(map(DATA_FOLDER.fullmatch, folders)):
         raise NotACheckpoint("stoke-lightning did not write that folder")
     return index
+
+
+def check_sizes(filesystem: AbstractFileSystem, path: str, index: Metadata) -> dict[str, int]:
+    """Returns the size that the index needs of each file."""
+    sizes: dict[str, int] = {}
+    for info in index.storage_data.values():
+        sizes[info.relative_path] = max(sizes.get(info.relative_path, 0), info.offset + info.length)
+    for name, size in sizes.items():
+        try:
+            found = filesystem.size(f"{path}/{name}")
+        except FileNotFoundError:
+            raise NotACheckpoint(f"its file {name} is missing") from None
+        if found < size:
+            raise NotACheckpoint(f"its file {name} is truncated after {found} of {size} bytes")
+    return sizes
 
 
 class Folder:
     def __init__(self, filesystem: AbstractFileSystem, path: str, shown_as: str) -> None:
         self._filesystem, self._path, self._shown_as = filesystem, path, shown_as
         self._index = read_index(filesystem, path)
-        sizes: dict[str, int] = {}
-        for info in self._index.storage_data.values():
-            sizes[info.relative_path] = max(sizes.get(info.relative_path, 0), info.offset + info.length)
-        for name, size in sizes.items():
-            try:
-                found = filesystem.size(f"{path}/{name}")
-            except FileNotFoundError:
-                raise NotACheckpoint(f"its file {name} is missing") from None
-            if found < size:
-                raise NotACheckpoint(f"its file {name} is truncated after {found} of {size} bytes")
+        sizes = check_sizes(filesystem, path, self._index)
         # The names hold the random one of the save's data folder.
         self.fingerprint = crc32(repr(sorted(sizes.items())).encode())
 

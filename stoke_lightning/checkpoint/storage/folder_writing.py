@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from stoke_lightning.checkpoint.deferred import Deferred, flat_part
 from stoke_lightning.checkpoint.exchange import Exchange, Offer
+from stoke_lightning.checkpoint.foreign.kinds import is_foreign_folder, set_aside
 from stoke_lightning.checkpoint.storage import atomic, claims
 from stoke_lightning.checkpoint.storage.chunks import boxes, flat_range
 from stoke_lightning.checkpoint.storage.file_writing import own_storage
@@ -121,11 +122,12 @@ class FolderSave:
         """Locally a new checkpoint is written under a temporary name. A remote one lacks its index until done."""
         filesystem, path, data = self._filesystem, self._path, new_data_folder_name()
         claims.remove_leftovers(filesystem, path.rpartition("/")[0])
-        if not filesystem.exists(f"{path}/{INDEX}"):
+        is_foreign = is_foreign_folder(filesystem, path)
+        if not (atomic.is_local(filesystem) if is_foreign else filesystem.exists(f"{path}/{INDEX}")):
             refuse_other_folder(filesystem, path)
         with ExitStack() as stack:
             home = path
-            if atomic.is_local(filesystem) and (Path(path).is_symlink() or not Path(path).is_dir()):
+            if atomic.is_local(filesystem) and (is_foreign or Path(path).is_symlink() or not Path(path).is_dir()):
                 home = str(stack.enter_context(atomic.temporary_beside(Path(path))))
             elif filesystem.isfile(path):
                 raise FileExistsError("a remote file cannot be replaced with a folder; choose another name")
@@ -162,6 +164,8 @@ class FolderSave:
         with atomic.replacing(self._filesystem, f"{home}/{INDEX}") as stream:
             stream.write(sealed(pickle.dumps(dcp.Metadata(items, storage_data=places, version=CURRENT_DCP_VERSION))))
         if home != self._path:
+            if is_foreign_folder(self._filesystem, self._path):
+                set_aside(self._path)
             atomic.put_in_place(Path(home), Path(self._path))
 
 

@@ -61,8 +61,11 @@ class Places:
         self._found: dict[str, list[tuple[Any, _Tensor]]] = defaultdict(list)
         scanner = _Scanner(pickled)
         self._uses = scanner.uses
+        # The content, with placeholders for all but plain values.
+        self.outline: Any = None
         try:
-            self._visit(scanner.load(), (), set())
+            self.outline = scanner.load()
+            self._visit(self.outline, (), set())
         except Exception:  # then no record has a name or is deferred, and torch says what is wrong with the pickle
             self._found.clear()
 

@@ -1,4 +1,4 @@
-"""Opening a checkpoint in either format, with errors that name it."""
+"""Opening a checkpoint in any format, with errors that name it."""
 
 import os
 import pickle
@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 import torch
+from fsspec import AbstractFileSystem
 from torch import Tensor
 
 from stoke_lightning.checkpoint.deferred import Deferred
+from stoke_lightning.checkpoint.foreign.kinds import is_sharded_folder, zero_files_in
+from stoke_lightning.checkpoint.foreign.zero_folder import ZeroFolder
 from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_read
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.file_reading import Archive
 from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
 from stoke_lightning.modules.pages import LARGE_BYTES
-
-if TYPE_CHECKING:
-    from stoke_lightning.checkpoint.storage.folder_reading import Folder
 
 _Path = str | os.PathLike[str]
 
@@ -35,18 +35,32 @@ class Opened(NamedTuple):
     fingerprint: int
 
 
+class _Storage(Protocol):
+    @property
+    def fingerprint(self) -> int: ...
+
+    def check(self, rank: int, ranks: int) -> None: ...
+
+    def load(self, weights_only: bool) -> tuple[Any, bool]: ...
+
+
+def _folder(filesystem: AbstractFileSystem, name: str, shown_as: str) -> _Storage:
+    if files := zero_files_in(filesystem, name):
+        return ZeroFolder(filesystem, files, shown_as)
+    # Slow to import.
+    from stoke_lightning.checkpoint.foreign.sharded_folder import ShardedFolder
+    from stoke_lightning.checkpoint.storage.folder_reading import Folder
+
+    return (ShardedFolder if is_sharded_folder(filesystem, name) else Folder)(filesystem, name, shown_as)
+
+
 @contextmanager
-def _storage(path: _Path) -> Iterator["Archive | Folder"]:
+def _storage(path: _Path) -> Iterator[_Storage]:
     filesystem, name = locate(path)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     try:
-        if filesystem.isdir(name):
-            from stoke_lightning.checkpoint.storage.folder_reading import Folder  # slow to import
-
-            yield Folder(filesystem, name, str(path))
-        else:
-            yield Archive(filesystem, name, str(path))
+        yield (_folder if filesystem.isdir(name) else Archive)(filesystem, name, str(path))
     except NotACheckpoint as error:
         raise not_whole(path, error) from error.__cause__
 

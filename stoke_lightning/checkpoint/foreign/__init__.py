@@ -1,0 +1,1 @@
+"""Checkpoints of Lightning's own sharded strategies, read as if they were ours."""
