@@ -24,6 +24,7 @@ from stoke_lightning.strategies.horovod import StokeHorovodStrategy
 from stoke_lightning.strategies.oss import StokeOSSSDDPStrategy, StokeOSSStrategy
 from stoke_lightning.strategies.pipe import StokePipeStrategy
 from stoke_lightning.strategies.single import StokeSingleStrategy
+from stoke_lightning.strategies.stock import names
 from stoke_lightning.strategies.xla import StokeXLAStrategy
 from stoke_lightning.trainer import hooks, internals
 from stoke_lightning.trainer.checkpoints import around_saves, given_checkpoint_io, load_into_compiled_parts
@@ -46,6 +47,8 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "stoke_pipe": StokePipeStrategy,
     "stoke_xla": StokeXLAStrategy,
 }
+# Other spellings of those with some settings. Tables and comparisons of all strategies leave them out.
+ALIASES = {alias: partial(STRATEGIES[name], **settings) for alias, (name, settings) in names.ALIASES.items()}
 PRECISIONS: dict[str, Callable[[], Precision]] = {
     "stoke_amp": StokeAMPPrecision,
     "stoke_bf16": StokeBF16Precision,
@@ -87,7 +90,7 @@ _ENTRY_POINT_GROUPS = {"strategy": "stoke_lightning.strategies", "precision": "s
 
 
 def register() -> None:
-    for name, strategy in STRATEGIES.items():
+    for name, strategy in {**STRATEGIES, **ALIASES}.items():
         description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
         StrategyRegistry.register(name, strategy, description=description, override=True)
     internals.extend_trainer(_resolve, check_pair, StokePrecision)
@@ -169,10 +172,13 @@ def _create(kind: str, given: str, own: Mapping[str, Callable[[], T]], base: typ
         if not isinstance(created := factory(), base):
             raise TypeError(f"{source}, which gave a {type(created).__name__} and not a {base.__name__}.")
         return created
+    if kind == "strategy" and name in names.WITHOUT_MEANING:
+        raise ValueError(f"strategy={given!r} has no meaning here: {names.WITHOUT_MEANING[name]}.")
     if name.startswith("stoke"):
         known = [*own, *sorted(point.name for point in points)]
         other_kind, others = ("precision", PRECISIONS) if kind == "strategy" else ("strategy", STRATEGIES)
-        hint = f" That is a {other_kind}: pass {other_kind}={given!r}." if name in others else suggest(name, known)
+        close = suggest(name, [*known, *ALIASES] if kind == "strategy" else known)
+        hint = f" That is a {other_kind}: pass {other_kind}={given!r}." if name in others else close
         raise ValueError(f"{kind}={given!r} is not known.{hint} The names are: {', '.join(known)}.")
     return None
 

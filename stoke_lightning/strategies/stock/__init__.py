@@ -1,0 +1,1 @@
+"""What the names and keyword arguments of Lightning's own strategies mean here."""
