@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO
@@ -23,6 +25,7 @@ from stoke_lightning.trainer.finetuning import loading
 from stoke_lightning.trainer.patches import Patch, setting, specialize
 from stoke_lightning.trainer.run import run_of
 from stoke_lightning.trainer.state import SavesMasters
+from stoke_lightning.utils.omega_pickles import load_with_configs
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -82,6 +85,26 @@ def load_into_compiled_parts() -> None:
             return original(module, with_keys_of(module, state), *args, **kwargs)
 
     Patch.LOAD_FROM_CHECKPOINT.install(load_state)
+    Patch.READ_FOR_MODULE.install(_read_with_configs)
+
+
+def _read_with_configs(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
+    """Any other file is refused as Lightning refuses it."""
+    is_path = isinstance(source, (str, Path))
+    if str(source).startswith("http") or not (is_path or getattr(source, "seekable", bool)()):
+        return original(source, *args, **kwargs)
+    start = None if is_path else source.tell()
+
+    def rewound() -> Any:
+        if start is not None:
+            source.seek(start)
+        return source
+
+    return load_with_configs(
+        lambda: original(rewound(), *args, **kwargs),
+        lambda: get_filesystem(source).open(source, "rb") if is_path else nullcontext(rewound()),
+        applies=lambda content: isinstance(content, dict) and KEY in content,
+    )
 
 
 def given_checkpoint_io(strategy: Strategy) -> CheckpointIO | None:

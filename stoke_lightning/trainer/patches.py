@@ -57,6 +57,7 @@ class Patch(Enum):
     DUMP_CHECKPOINT = _CheckpointConnector, "dump_checkpoint", "to call `postprocess_checkpoint`"
     OPEN_CHECKPOINT = _CheckpointConnector, "resume_start", "for the hooks around the opening of a checkpoint"
     LOAD_FROM_CHECKPOINT = saving, "_load_state", "to load plain keys into a module with compiled parts"
+    READ_FOR_MODULE = saving, "pl_load", "for `load_from_checkpoint` to read OmegaConf's containers in our files"
 
     # For one run under a Stoke strategy.
     PREPARE_LOADER = _DataConnector, "_prepare_dataloader", "to choose the samplers"

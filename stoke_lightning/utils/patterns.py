@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from stoke_lightning.utils.omega import without_omegaconf
+
 _MOST_LISTED = 40
 
 
@@ -21,7 +23,7 @@ class Patterns:
     """The value of a setting that takes one or more shell-style patterns, in which `*` also matches dots."""
 
     def __init__(self, setting: str, value: Any) -> None:
-        self.setting = setting
+        self.setting, value = setting, without_omegaconf(value)
         self.patterns = list(value) if isinstance(value, (list, tuple, set)) else [value]
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise ValueError(f"{setting}={value!r} is not valid: pass a name pattern such as '*.weight', or a list.")

@@ -22,6 +22,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning.callbacks.common import peers_of
 from stoke_lightning.trainer.internals import callbacks_of, is_tearing_down
+from stoke_lightning.utils.omega import without_omegaconf
 from stoke_lightning.utils.settings import checked
 
 _PACKAGES = ("stoke-lightning", "lightning", "torchmetrics", "fairscale", "deepspeed", "horovod", "numpy")
@@ -72,6 +73,7 @@ def as_plain_data(value: Any) -> Any:
     """The value as JSON data. Whatever JSON cannot hold becomes a string."""
     if getattr(value, "shape", None) == ():  # a number of torch or NumPy
         value = value.item()
+    value = without_omegaconf(value, resolve=False)  # an interpolation may stand for a secret, or for nothing yet
     if isinstance(value, Mapping):
         return {str(key): as_plain_data(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

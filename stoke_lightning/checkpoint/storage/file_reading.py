@@ -22,6 +22,7 @@ from stoke_lightning.checkpoint.storage.places import Places
 from stoke_lightning.checkpoint.storage.records import File, Record, Window, read_elements, share_by_size
 from stoke_lightning.checkpoint.tree import put_at
 from stoke_lightning.modules.pages import LARGE_BYTES
+from stoke_lightning.utils.omega_pickles import load_with_configs
 
 _ZIP_START, _PICKLE_START = b"PK\x03\x04", b"\x80"
 _PICKLE = "data.pkl"
@@ -92,7 +93,8 @@ class Archive:
     def _load(self, path: str, weights_only: bool) -> tuple[Any, bool]:
         mapped = bool(self._entries) and os.name == "posix"  # Windows cannot replace a mapped file
         try:
-            return torch.load(path, "cpu", weights_only=weights_only, mmap=mapped), mapped
+            load = partial(torch.load, path, "cpu", weights_only=weights_only, mmap=mapped)
+            return load_with_configs(load, lambda: open(path, "rb")), mapped
         except (RuntimeError, EOFError, UnicodeError, IndexError, KeyError, pickle.UnpicklingError) as error:
             if "GLOBAL" in str(error) or "add_safe_globals" in str(error) or "mmap" in str(error):
                 raise

@@ -19,6 +19,7 @@ from stoke_lightning.checkpoint.storage.chunks import flat_range
 from stoke_lightning.checkpoint.storage.folder_index import DATA_FOLDER, INDEX, OUTLINE
 from stoke_lightning.checkpoint.storage.records import File, Record, Window, not_whole, read_elements, share_by_size
 from stoke_lightning.checkpoint.tree import put_at
+from stoke_lightning.utils.omega_pickles import load_with_configs
 
 # The record of an item that holds a chunk of a tensor.
 _VALUES = "data/0"
@@ -90,7 +91,8 @@ class Folder:
     def load(self, weights_only: bool) -> tuple[Any, bool]:
         """The content, whose stored tensors are deferred."""
         self._check_item(item := MetadataIndex(OUTLINE))
-        outline = torch.load(self._window(item), "cpu", weights_only=weights_only)  # type: ignore[arg-type]
+        reopen: Any = partial(self._window, item)
+        outline = load_with_configs(lambda: torch.load(reopen(), "cpu", weights_only=weights_only), reopen)
         tensors: dict[str, Tensor] = {}
         for place, name in outline["tensors"]:
             if name not in tensors:
