@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,14 @@ from stoke_lightning.modules.graphs import has_reentrant_checkpoint
 from stoke_lightning.sharding.shards import ShardView
 
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
+
+
+class CommHook(NamedTuple):
+    """The user's own way to reduce a bucket."""
+
+    function: Callable[..., Any]
+    state: Any
+    wrapper: Callable[..., Any] | None
 
 
 def _average_bucket(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -68,11 +76,19 @@ class DDPEngine(Engine):
     communicates = True
     model: DistributedDataParallel
 
-    def __init__(self, ranks: Ranks, *, broadcast_buffers: bool, no_sync: bool, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        *,
+        broadcast_buffers: bool,
+        no_sync: bool,
+        arguments: dict[str, Any],
+        comm_hook: CommHook | None,
+    ) -> None:
         super().__init__(ranks)
         self.broadcast_buffers = broadcast_buffers
         self.broadcast_at_start = arguments.get("init_sync", True)
-        self._no_sync = no_sync
+        self._no_sync, self._comm_hook = no_sync, comm_hook
         # Later versions of torch have another name for it.
         buffers = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers"
         self._arguments = {**arguments, buffers: broadcast_buffers}
@@ -88,7 +104,10 @@ class DDPEngine(Engine):
         self.model = DistributedDataParallel(
             self.module, device_ids=None if device.type == "cpu" else [device.index], **self._arguments
         )
-        if any(getattr(module, "sparse", False) is True for module in self.module.modules()):
+        if self._comm_hook is not None:
+            function, state, wrapper = self._comm_hook
+            self.model.register_comm_hook(state, function if wrapper is None else wrapper(function))
+        elif any(getattr(module, "sparse", False) is True for module in self.module.modules()):
             self.model.register_comm_hook(self.ranks, _average_bucket)
         self._is_unhooked = False
         if self._repeats:

@@ -63,6 +63,8 @@ class StokeStrategy(Strategy):
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     saves_together = False
     _loaded_path: str | Path | None = None
+    # The settings of `StokeCheckpointIO` that follow from the strategy's, each with the one that asks for it.
+    checkpoint_settings: Mapping[str, tuple[Any, str]] = {}
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -298,14 +300,31 @@ class StokeStrategy(Strategy):
     def checkpoint_io(self) -> CheckpointIO:
         given = given_checkpoint_io(self)
         if given is None:
-            self.checkpoint_io = given = StokeCheckpointIO()
+            settings = {name: value for name, (value, _) in self.checkpoint_settings.items()}
+            self.checkpoint_io = given = StokeCheckpointIO(**settings)
         elif isinstance(given, AsyncCheckpointIO):
             given.checkpoint_io = StokeCheckpointIO()  # which it takes only if it has none
         return given
 
     @checkpoint_io.setter
     def checkpoint_io(self, plugin: CheckpointIO) -> None:
+        self._check_checkpoint_io(plugin)
         vars(Strategy)["checkpoint_io"].fset(self, plugin)
+
+    def save_with(self, name: str, value: Any, asker: str) -> None:
+        """One of the strategy's settings, `asker`, stands for this one of `StokeCheckpointIO`."""
+        self.checkpoint_settings = {**self.checkpoint_settings, name: (value, asker)}
+        if (given := given_checkpoint_io(self)) is not None:
+            self._check_checkpoint_io(given)
+
+    def _check_checkpoint_io(self, plugin: CheckpointIO) -> None:
+        defaults = StokeCheckpointIO()  # any other plugin gets whole checkpoints, to write as one
+        for name, (value, asker) in self.checkpoint_settings.items():
+            if getattr(plugin if isinstance(plugin, StokeCheckpointIO) else defaults, name) != value:
+                raise ValueError(
+                    f"{asker} conflicts with the plugin {type(plugin).__name__}. Leave one out, or pass "
+                    f"StokeCheckpointIO({name}={value!r})."
+                )
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return with_plain_keys(state.module_state(self.run, self))

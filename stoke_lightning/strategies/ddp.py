@@ -1,5 +1,6 @@
 """`stoke_ddp`: torch's DistributedDataParallel. Every rank holds everything."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -7,9 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
-from stoke_lightning.engines.ddp import DDPEngine
+from stoke_lightning.engines.ddp import CommHook, DDPEngine
 from stoke_lightning.strategies.checks import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.stock import keywords
 from stoke_lightning.trainer.callbacks import has_hooks_on_gradients
 from stoke_lightning.utils.settings import checked, flag, optional_flag, passed_on, positive
 
@@ -26,6 +28,21 @@ _RESERVED = {
 }
 
 
+def _comm_hook(hook: Any, state: Any, wrapper: Any) -> CommHook | None:
+    if hook is None and state is None and wrapper is None:
+        return None
+    if not callable(hook):
+        raise ValueError(f"ddp_comm_hook={hook!r} is not valid: pass the function that reduces a bucket.")
+    if not (wrapper is None or callable(wrapper)):
+        raise ValueError(f"ddp_comm_wrapper={wrapper!r} is not valid: pass a function that takes a hook.")
+    if hasattr(state, "start_localSGD_iter"):
+        raise ValueError(
+            "Post-local SGD has no meaning here: all ranks hold the same weights after each step. To send less, raise "
+            "accumulate_grad_batches."
+        )
+    return CommHook(hook, state, wrapper)
+
+
 class StokeDDPStrategy(DistributedStrategy):
     """Data parallelism with torch's DistributedDataParallel.
 
@@ -34,11 +51,15 @@ class StokeDDPStrategy(DistributedStrategy):
         gradient_as_bucket_view: Let gradients be views of the buckets, which saves a copy of them. By default on
             for automatic optimization, unless a hook of the user's runs for each batch.
         static_graph: Promise that every step uses the same parameters in the same order.
-        ddp_kwargs: Other arguments of `DistributedDataParallel`.
+        ddp_kwargs: Other arguments of `DistributedDataParallel`. They may also be given as keywords.
+        ddp_comm_hook: A DDP communication hook, such as `fp16_compress_hook`, which reduces each bucket.
+        ddp_comm_state: The first argument of that hook.
+        ddp_comm_wrapper: Wraps that hook, as `fp16_compress_wrapper` does.
     """
 
     strategy_name = "stoke_ddp"
     wrap_order = DDPEngine.wrap_order
+    stock_keywords = keywords.DDP
 
     @checked
     def __init__(
@@ -48,6 +69,9 @@ class StokeDDPStrategy(DistributedStrategy):
         gradient_as_bucket_view: bool | None = None,
         static_graph: bool = False,
         ddp_kwargs: dict[str, Any] | None = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_state: Any = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -57,13 +81,15 @@ class StokeDDPStrategy(DistributedStrategy):
             "static_graph": flag("static_graph", static_graph),
             **passed_on("ddp_kwargs", ddp_kwargs, DistributedDataParallel, _RESERVED),
         }
+        self.comm_hook = _comm_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper)
 
     def engine_settings(self, module: LightningModule) -> dict[str, Any]:
         arguments = {**self.ddp_arguments, "find_unused_parameters": self.finds_unused(module)}
         if arguments["gradient_as_bucket_view"] is None:
             # The user's code may keep `p.grad` across a `zero_grad`, and the next backward would overwrite a view.
             arguments["gradient_as_bucket_view"] = not (steps_by_hand(module) or has_hooks_on_gradients(module.trainer))
-        return {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "arguments": arguments}
+        settings = {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "comm_hook": self.comm_hook}
+        return {**settings, "arguments": arguments}
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
         return DDPEngine(ranks, **self.engine_settings(module))

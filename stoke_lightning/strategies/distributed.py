@@ -10,7 +10,9 @@ import torch.distributed as dist
 import torch.multiprocessing
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import TorchSyncBatchNorm
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, Precision, TorchSyncBatchNorm
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
@@ -24,7 +26,7 @@ from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.ranks.launcher import return_worker_results
 from stoke_lightning.trainer.ranks.lockstep import PADDING_ADVICE
 from stoke_lightning.trainer.run import ranks_of
-from stoke_lightning.utils.settings import checked, choice, flag, optional_flag
+from stoke_lightning.utils.settings import checked, choice, flag, optional_flag, optional_instance
 
 T = TypeVar("T")
 
@@ -49,6 +51,11 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         main_port: The port of rank 0.
         process_group_kwargs: Other arguments of `torch.distributed.init_process_group`.
         start_method: "popen" runs the script again for each rank; "spawn" and "fork" use multiprocessing.
+        accelerator: In place of the Trainer's, as in Lightning's strategies.
+        parallel_devices: In place of the Trainer's `devices`.
+        cluster_environment: In place of one among the Trainer's `plugins`.
+        checkpoint_io: In place of one among the Trainer's `plugins`.
+        precision_plugin: A Stoke precision, in place of the Trainer's `precision`.
     """
 
     @checked
@@ -69,6 +76,11 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         main_port: int | None = None,
         process_group_kwargs: dict[str, Any] | None = None,
         start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
     ) -> None:
         self.group_settings = ProcessGroupSettings.parse(
             process_group_backend, timeout, init_method, main_address, main_port, process_group_kwargs
@@ -76,7 +88,15 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         # Not "forkserver": Lightning would leave all CPU ranks updating the same weights in shared memory.
         methods = [name for name in ("spawn", "fork") if name in torch.multiprocessing.get_all_start_methods()]
         method: Any = choice("start_method", start_method, ["popen", *methods])
-        super().__init__(start_method=method)
+        devices = optional_instance("parallel_devices", parallel_devices, list)
+        super().__init__(
+            start_method=method,
+            accelerator=optional_instance("accelerator", accelerator, Accelerator),
+            parallel_devices=devices and [optional_instance("parallel_devices", one, torch.device) for one in devices],
+            cluster_environment=optional_instance("cluster_environment", cluster_environment, ClusterEnvironment),
+            checkpoint_io=optional_instance("checkpoint_io", checkpoint_io, CheckpointIO),
+            precision_plugin=optional_instance("precision_plugin", precision_plugin, Precision),
+        )
         self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
         self.find_unused_parameters = optional_flag("find_unused_parameters", find_unused_parameters)
         self.broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)

@@ -1,7 +1,7 @@
 """The bases of the strategies that shard weights: their settings, and how the module is built."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,18 +10,32 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
-from stoke_lightning.engines.units.choice import choose_blocks
+from stoke_lightning.engines.units.choice import choose_blocks, is_called
 from stoke_lightning.engines.units.engine import UnitEngine
+from stoke_lightning.engines.units.policies import Policy
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.modules.staging import Staging, is_staged
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.stock.fsdp_values import offloads
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked, flag, optional_dtype, optional_flag, strings
+
+
+def _recomputed(wanted: Any, policy: Any) -> bool | Policy:
+    """Whether the units are checkpointed, or the policy that chooses the modules that are."""
+    if isinstance(wanted, (type, list, tuple, set)):
+        chosen: bool | Policy = Policy("activation_checkpointing", wanted)
+    else:
+        chosen = wanted is not None and flag("activation_checkpointing", wanted)
+    if chosen and policy is not None:
+        raise ValueError("Both activation_checkpointing and activation_checkpointing_policy are given. Pass one.")
+    return chosen if policy is None else Policy("activation_checkpointing_policy", policy)
 
 
 class ShardingStrategy(DistributedStrategy):
@@ -31,7 +45,11 @@ class ShardingStrategy(DistributedStrategy):
         units: The modules whose weights are gathered together: classes, class names, or name patterns such as
             "model.layers.*". A pattern takes the outermost modules that it matches. By default the blocks that a
             transformers model names, else the repeated modules.
-        activation_checkpointing: Compute each unit's activations again in backward, and do not keep them.
+        auto_wrap_policy: The units as Lightning's `FSDPStrategy` takes them, in place of `units`: a set of classes,
+            which includes their subclasses, or a policy of `torch.distributed.fsdp.wrap`.
+        activation_checkpointing: Compute each unit's activations again in backward, and do not keep them. Classes mean
+            what they do as `activation_checkpointing_policy`.
+        activation_checkpointing_policy: Do that for the modules that this policy chooses, whatever the units are.
         gather_weights: With True, a rank holds all weights on its device during evaluation, and in host memory after
             the run. With False it does neither: evaluation gathers one unit at a time, and the weights end up in files.
             By default evaluation gathers one unit at a time, and the weights end up in host memory, unless the model
@@ -48,7 +66,9 @@ class ShardingStrategy(DistributedStrategy):
         self,
         *,
         units: str | Sequence[str] | None = None,
-        activation_checkpointing: bool = False,
+        auto_wrap_policy: set[type[nn.Module]] | Callable[..., bool] | None = None,
+        activation_checkpointing: bool | type[nn.Module] | list[type[nn.Module]] | None = False,
+        activation_checkpointing_policy: set[type[nn.Module]] | Callable[..., bool] | None = None,
         gather_weights: bool | None = None,
         staging_dir: str | None = None,
         no_sync: bool = False,
@@ -57,8 +77,14 @@ class ShardingStrategy(DistributedStrategy):
         super().__init__(no_sync=no_sync, **kwargs)
         listed = units if isinstance(units, (list, tuple, set)) else [units]
         named = [unit.__name__ if isinstance(unit, type) else unit for unit in listed]
-        self.units = None if units is None else [name.strip() for name in strings("units", named)]
-        self.activation_checkpointing = flag("activation_checkpointing", activation_checkpointing)
+        self.units: list[str] | Policy | None = None
+        if units is not None and auto_wrap_policy is not None:
+            raise ValueError("Both units and auto_wrap_policy choose the units. Pass one.")
+        if units is not None:
+            self.units = [name.strip() for name in strings("units", named)]
+        elif auto_wrap_policy is not None:
+            self.units = Policy("auto_wrap_policy", auto_wrap_policy)
+        self.activation_checkpointing = _recomputed(activation_checkpointing, activation_checkpointing_policy)
         self.gather_weights = optional_flag("gather_weights", gather_weights)
         if staging_dir is not None and not (isinstance(staging_dir, (str, Path)) and os.path.isdir(staging_dir)):
             raise ValueError(f"staging_dir={staging_dir!r} is not valid: pass a folder that exists.")
@@ -81,8 +107,9 @@ class ShardingStrategy(DistributedStrategy):
         super().prepare_layers(ranks, until)
         if not self.activation_checkpointing:
             return
-        blocks = choose_blocks(self.lightning_module, self.units)
-        if not blocks:
+        if isinstance(self.activation_checkpointing, Policy):
+            blocks = self.activation_checkpointing.select(self.lightning_module, is_called)
+        elif not (blocks := choose_blocks(self.lightning_module, self.units)):
             raise ValueError(
                 "activation_checkpointing=True found no repeated modules to work on. Name them in `units`."
             )
@@ -110,8 +137,10 @@ class FullyShardedStrategy(ShardingStrategy):
     """Weights, gradients and optimizer state are all sharded (ZeRO stage 3).
 
     Args:
-        reshard_after_forward: Free a unit's weights after its forward, and gather them again for backward.
-        cpu_offload: Keep the shards of weights, gradients and optimizer state in host memory, and step there.
+        reshard_after_forward: Free a unit's weights after its forward, and gather them again for backward. By
+            default on.
+        cpu_offload: Keep the shards of weights, gradients and optimizer state in host memory, and step there. A flag,
+            or torch's `CPUOffload`.
         compute_dtype: Run on "bfloat16" or "float16" weights, with fp32 masters.
         reduce_dtype: The type in which gradients are reduced. By default that of the weights. fp32 also sums in it.
         buffer_dtype: The type of floating buffers beside half-precision weights. By default they keep their own.
@@ -123,16 +152,16 @@ class FullyShardedStrategy(ShardingStrategy):
     def __init__(
         self,
         *,
-        reshard_after_forward: bool = True,
-        cpu_offload: bool = False,
+        reshard_after_forward: bool | None = None,
+        cpu_offload: Any = False,
         compute_dtype: str | torch.dtype | None = None,
         reduce_dtype: str | torch.dtype | None = None,
         buffer_dtype: str | torch.dtype | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.reshard_after_forward = flag("reshard_after_forward", reshard_after_forward)
-        self.cpu_offload = flag("cpu_offload", cpu_offload)
+        self.reshard_after_forward = optional_flag("reshard_after_forward", reshard_after_forward) is not False
+        self.cpu_offload = offloads(cpu_offload)
         self.compute_dtype = optional_dtype("compute_dtype", compute_dtype, ("bfloat16", "float16"))
         self.reduce_dtype = optional_dtype("reduce_dtype", reduce_dtype, ("bfloat16", "float16", "float32"))
         self.buffer_dtype = optional_dtype("buffer_dtype", buffer_dtype, ("bfloat16", "float16", "float32"))

@@ -9,7 +9,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from stoke_lightning.utils.omega import without_omegaconf
+
 F = TypeVar("F", bound=Callable[..., None])
+# What a class does with a keyword that is not one of its settings. It gets the name, the value and the other keywords.
+KeywordRule = Callable[[str, Any, dict[str, Any]], None]
 
 # Settings of the original Stoke and of its engines that have no meaning here, and what replaces them.
 _RETIRED = {
@@ -27,12 +31,10 @@ _RETIRED = {
     "fp32_reduce_scatter": "use reduce_dtype='float32'",
     "move_params_to_cpu": "use cpu_offload=True",
     "move_grads_to_cpu": "use cpu_offload=True",
-    "auto_wrap_policy": "use units",
     "disable_reshard_on_root": "weights outside the units stay gathered until backward ends, so leave it out",
     "clear_autocast_cache": "autocast's cache is always off, so leave it out",
     "force_input_to_fp32": "inputs are cast to the type of the weights, so leave it out",
     "no_broadcast_optim_state": "checkpoints always hold the whole optimizer state, so leave it out",
-    "allgather_bucket_size": "DeepSpeed gathers each flat buffer in one collective, so leave it out",
     "process_group_reduce_scatter": "gradients are reduced in the Trainer's group, so leave it out",
     "compute_device": "use the Trainer's accelerator and devices",
     "devices": "use Trainer(devices=...)",
@@ -53,13 +55,19 @@ def suggest(given: str, known: Iterable[str]) -> str:
 
 
 def checked(init: F) -> F:
-    """Make a constructor answer an unknown keyword with the settings that its class takes."""
+    """Make a constructor take OmegaConf's containers, and answer an unknown keyword with the settings of its class.
+
+    A class lists rules for the keywords of its counterpart in Lightning as `stock_keywords`.
+    """
 
     @wraps(init)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        known = _settings_of(type(self))
-        for name in kwargs:
-            if name not in known:
+        args, kwargs = without_omegaconf(args), without_omegaconf(kwargs)
+        known, rules = _settings_of(type(self)), getattr(type(self), "stock_keywords", {})
+        for name in [name for name in kwargs if name not in known]:
+            if name in rules:
+                rules[name](name, kwargs.pop(name), kwargs)
+            else:
                 retired = name in _RETIRED and not hasattr(self, "state_key")  # only callbacks have a `state_key`
                 hint = f" It is retired: {_RETIRED[name]}." if retired else suggest(name, known)
                 listing = f"Its settings are: {', '.join(known)}." if known else "It has no settings."
@@ -120,6 +128,12 @@ def norm_order(name: str, value: Any) -> float:
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name}={value!r} is not valid: pass a string.")
+    return value
+
+
+def optional_instance(name: str, value: Any, kind: type) -> Any:
+    if not (value is None or isinstance(value, kind)):
+        raise ValueError(f"{name}={value!r} is not valid: pass an instance of {kind.__name__}.")
     return value
 
 

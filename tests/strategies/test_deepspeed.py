@@ -188,7 +188,6 @@ def refuse_config(strategy, config, precision, message):
     ("config", "precision", "message"),
     [
         ({"gradient_accumulation_steps": 4}, None, r"steps=4, which conflicts with Trainer\(accumulate_grad_batches=2"),
-        ({"gradient_clipping": 1.0}, None, r"gradient_clipping=1.0.*gradient_clip_val=None"),
         ({"train_micro_batch_size_per_gpu": 8}, None, "the data loader's batch_size=4"),
         ({"train_batch_size": 8}, None, "the 16 rows of an optimizer step"),
         ({"zero_optimization": {"stage": 3}}, None, "stage=3, which conflicts with stage=1"),
@@ -196,7 +195,7 @@ def refuse_config(strategy, config, precision, message):
         ({"fp16": {"enabled": False}}, "stoke_deepspeed", "fp16.enabled=False"),
         ({"fp16": {"hysteresis": 3}}, "stoke_amp", "Pass precision='stoke_deepspeed'"),
         ({"fp16": {"hysteresis": 3}}, StokeDeepSpeedPrecision(hysteresis=2), "fp16.hysteresis=3, and the precision 2"),
-        ({"optimizer": {"type": "Adam"}}, None, "`configure_optimizers` gives the optimizer"),
+        ({"optimizer": {"type": "Adam"}}, None, "'Adam', which conflicts with the SGD from `configure_optimizers`"),
         ({"zero_optimization": {"overlap_com": True}}, None, "Did you mean 'overlap_comm'"),
         ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "bf16-true", "fp32 masters"),
         ({"gradient_predivide_factor": 2}, None, "stage 0 only"),

@@ -1,27 +1,29 @@
 """A DeepSpeed config: reading it, and checking it against the Trainer. Nothing here imports DeepSpeed."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stoke_lightning.engines.deepspeed.sections import Parser, read_optimizer, read_scheduler
 from stoke_lightning.utils.config_files import read_json
 from stoke_lightning.utils.settings import choice, flag, integer, number, positive, suggest, text
 
-Parser = Callable[[str, Any], Any]
 Schema = Mapping[str, "Parser | Schema"]
 
 _count, _size = partial(integer, least=0), partial(integer, least=1)
 _amount = partial(
     number, wanted="a number from 0 up, within fp32", valid=lambda x: x == 0 or 2.0**-126 <= x <= 2.0**127
 )
-_NO_NVME = "NVMe offload works only inside DeepSpeed's own optimizer step, which this strategy does not take"
+NO_NVME = "NVMe offload works only inside DeepSpeed's own optimizer step, which this strategy does not take"
 
 
 def offload_device(name: str, value: Any) -> str:
+    if _spells(value, "true", "false"):
+        return "cpu" if flag(name, value) else "none"
     if str(value).strip().lower() == "nvme":
-        raise ValueError(f"{name}={value!r} is not available: {_NO_NVME}. Pass 'cpu'.")
+        raise ValueError(f"{name}={value!r} is not available: {NO_NVME}. Pass 'cpu'.")
     return choice(name, value, ("none", "cpu"))
 
 
@@ -35,6 +37,8 @@ _SCHEMA: Schema = {
     "prescale_gradients": flag,
     "gradient_predivide_factor": positive,
     "dump_state": flag,
+    "optimizer": read_optimizer,
+    "scheduler": read_scheduler,
     "fp16": {
         "enabled": flag,
         "loss_scale": _amount,
@@ -95,10 +99,14 @@ _STAGES = {
     "round_robin_gradients": (1, 2),
     **dict.fromkeys(("contiguous_gradients", "overlap_comm", "reduce_scatter"), (1, 2, 3)),
 }
+# Older spellings, which DeepSpeed still takes.
+_RENAMED = {
+    "bfloat16": "bf16",
+    "zero_optimization.cpu_offload": "offload_optimizer",
+    **dict.fromkeys(("zero_optimization.cpu_offload_param", "zero_optimization.cpu_offload_params"), "offload_param"),
+}
 _REFUSED = {
-    "optimizer": "`configure_optimizers` gives the optimizer",
-    "scheduler": "`configure_optimizers` gives the scheduler",
-    "aio": _NO_NVME,
+    "aio": NO_NVME,
     "progressive_layer_drop": "DeepSpeed removed it",
     "amp": "use precision='stoke_apex'",
     "torch_autocast": "use precision='stoke_amp' or 'stoke_bf16'",
@@ -119,6 +127,11 @@ def read_config(source: Any) -> tuple[dict[str, Any], list[str]]:
     if faults:
         raise ValueError("The DeepSpeed config cannot be used:\n" + "\n".join(f"- {fault}" for fault in faults))
     return config, ignored
+
+
+def parser_of(section: str, key: str) -> Parser:
+    parsers: Any = _SCHEMA[section]
+    return parsers[key]
 
 
 def check_for_stage(config: dict[str, Any], ignored: list[str]) -> None:
@@ -159,7 +172,12 @@ def _parse(section: Any, schema: Schema, prefix: str, ignored: list[str], faults
         return {"enabled": False}
     parsed = {}
     for key, value in section.items():
-        path, rule = prefix + key, schema.get(key)
+        if (current := _RENAMED.get(prefix + key, key)) != key and current in section:
+            ignored += [] if _spells(value, "false") else [prefix + key]
+            continue
+        key, path, rule = current, prefix + current, schema.get(current)
+        if rule is _OFFLOAD and _spells(value, "true", "false"):
+            value = {"device": value}
         if value is None or _spells(value, "auto") or (path == "steps_per_print" and _spells(value, "inf")):
             continue
         if isinstance(rule, Mapping):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+from stoke_lightning.engines.units.policies import Policy
 from stoke_lightning.modules.chains import is_chain
 from stoke_lightning.modules.names import plain_name
 from stoke_lightning.modules.quantized import is_packed
@@ -19,8 +20,10 @@ _LEAST, _MOST = 0.001, 0.4
 _LEAST_SIBLINGS = 3
 
 
-def choose_blocks(root: nn.Module, wanted: Sequence[str] | None) -> list[nn.Module]:
+def choose_blocks(root: nn.Module, wanted: Sequence[str] | Policy | None) -> list[nn.Module]:
     """The modules that match `wanted`, else those that a transformers model names, else the repeated ones."""
+    if isinstance(wanted, Policy):
+        return wanted.select(root, lambda module: is_called(module) and _size(module) > 0)
     if wanted is not None:
         return _matching(root, wanted)
     return list(dict.fromkeys(_blocks(root, _size(root))))
@@ -30,7 +33,7 @@ def _size(module: nn.Module) -> int:
     return sum(param.numel() for param in module.parameters())
 
 
-def _is_called(module: nn.Module) -> bool:
+def is_called(module: nn.Module) -> bool:
     """Containers have no `forward`, and attention reads the weights of its output layer without calling it."""
     reads_only = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
     return type(module).forward is not nn.Module.forward and not reads_only
@@ -56,7 +59,7 @@ def _blocks(parent: nn.Module, total: int, *, chain: bool = False, optional: boo
     for name, child in parent.named_children():
         size = _size(child)
         repeated = kinds[type(child)] >= _LEAST_SIBLINGS and not alternatives
-        candidate = (chain or repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and _is_called(child)
+        candidate = (chain or repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and is_called(child)
         inner_blocks = []
         if not candidate or size > _MOST * total:
             is_inner_chain = isinstance(child, nn.ModuleDict) and not optional and is_chain(parent, name)
@@ -68,9 +71,7 @@ def _blocks(parent: nn.Module, total: int, *, chain: bool = False, optional: boo
 
 
 def _matching(root: nn.Module, wanted: Sequence[str]) -> list[nn.Module]:
-    modules = {
-        plain_name(name): module for name, module in root.named_modules() if _is_called(module) and _size(module)
-    }
+    modules = {plain_name(name): module for name, module in root.named_modules() if is_called(module) and _size(module)}
     modules.pop("", None)
     found: set[nn.Module] = set()
     for word in wanted:
