@@ -75,6 +75,7 @@ nav:
       - sparsity.md
       - hooks.md
   - Migrate:
+      - from-lightning.md
       - from-stoke.md
       - from-lightning-1.md
       - from-catalyst.md
