@@ -90,7 +90,8 @@ _ENTRY_POINT_GROUPS = {"strategy": "stoke_lightning.strategies", "precision": "s
 
 
 def register() -> None:
-    for name, strategy in {**STRATEGIES, **ALIASES}.items():
+    makers: dict[str, Callable[..., Any]] = {**STRATEGIES, **ALIASES}
+    for name, strategy in makers.items():
         description = (getattr(strategy, "func", strategy).__doc__ or "").split("\n")[0]
         StrategyRegistry.register(name, strategy, description=description, override=True)
     internals.extend_trainer(_resolve, check_pair, StokePrecision)

@@ -75,8 +75,9 @@ def adopt(lightning: str, value: T, also: type | None = None) -> T:
         seen.add(id(item))
         if type(item) in (list, tuple, dict):
             pending += item.values() if isinstance(item, dict) else item
-        moves = any(is_facing(base.__module__) for base in type(item).__mro__) or (also and is_instance(item, also))
-        if moves and (cls := class_for(lightning, type(item))) is not type(item):
+        own: type = type(item)
+        moves = any(is_facing(base.__module__) for base in own.__mro__) or (also and is_instance(item, also))
+        if moves and (cls := class_for(lightning, own)) is not own:
             object.__setattr__(item, "__class__", cls)
             pending += getattr(item, "__dict__", {}).values()
     return value

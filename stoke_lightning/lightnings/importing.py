@@ -38,7 +38,7 @@ def install() -> None:
             spec = ModuleSpec(twin, None, is_package=True)
             spec.submodule_search_locations = list(sys.modules[package].__path__)
             sys.modules[twin] = module_from_spec(spec)
-        sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Finder())
     _attach()
 
 
@@ -86,7 +86,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if name not in (LIGHTNING, PYTORCH_LIGHTNING) and not is_facing(name):
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)  # type: ignore[comparison-overlap]
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, specs), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -67,7 +68,7 @@ def weight_norm(module: nn.Module, norm_type: float = 2.0) -> Tensor:
     return torch.linalg.vector_norm(each, order) if params else each.sum()
 
 
-def _trainer_of(module: nn.Module) -> Trainer | None:
+def _trainer_of(module: Any) -> Trainer | None:
     return internals.trainer_of(module) if is_instance(module, LightningModule) else None
 
 

@@ -79,8 +79,9 @@ class EpochLoop(InRun, HoldsSchedulers):
             own = Next.STOP
 
         # The ranks agree on what to do. It is the one exchange on the hosts that a batch needs.
+        assert run.engine is not None
         try:
-            agreed = run.lockstep.agree_on_batch(own, self.trainer.strategy.engine)
+            agreed = run.lockstep.agree_on_batch(own, run.engine)
         except SIGTERMException:
             vars(progress).update(counters)
             raise
