@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.deferred import Deferred, copy_part
 from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
 from stoke_lightning.checkpoint.foreign.neutral import numbered, refuse_unmapped
 from stoke_lightning.checkpoint.foreign.numbering import follows_the_module
@@ -207,4 +207,4 @@ def _shard_state(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_
             assert shard.master is not None
             # In the master's memory layout, which fused kernels take for granted.
             part[key] = copy_part(torch.empty_like(shard.master, dtype=value.dtype), value, shard.offset)
-    return part
+    return tree_map_only(Deferred, Deferred.whole, part)  # torch keeps a `step` as it is
