@@ -36,9 +36,8 @@ def make(name, strategy, folder, epochs, precision=None):
         optimizer_kwargs={"lr": 0.02, "momentum": 0.9},
         random_state=0,
         model_name=f"{strategy}-{epochs}",
-        work_dir=str(folder),
+        work_dir=str(folder / str(rank())),  # darts' constructors would race to make one folder
         save_checkpoints=True,
-        force_reset=rank() == 0,
         pl_trainer_kwargs=trainer | ({"precision": precision} if precision else {}),
         **sizes,
     )

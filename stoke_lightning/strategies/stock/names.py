@@ -27,6 +27,9 @@ WITHOUT_MEANING = {
     "stoke_deepspeed_stage_3_offload_nvme": (
         "NVMe offload works only inside DeepSpeed's own optimizer step. Use 'stoke_deepspeed_stage_3_offload'"
     ),
-    "stoke_single_xla": "one strategy runs on any number of XLA's devices. Use 'stoke_xla' with devices=1",
+    **dict.fromkeys(
+        ("stoke_single_xla", "stoke_single_tpu"),
+        "one strategy runs on any number of XLA's devices. Use 'stoke_xla' with devices=1",
+    ),
     "stoke_xla_debug": "torch-xla reads that from the environment. Use 'stoke_xla', and set PT_XLA_DEBUG=1",
 }

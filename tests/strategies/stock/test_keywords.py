@@ -169,10 +169,12 @@ def test_values_that_are_wrong_or_in_conflict(cls, settings, arguments, message)
 
 def test_plugins_that_a_strategy_brings_reach_the_trainer():
     names = ("accelerator", "cluster_environment", "checkpoint_io", "precision_plugin")
-    given = {name: OTHER_VALUES[name] for name in names} | {"parallel_devices": [torch.device("cpu")] * 3}
+    given = {name: OTHER_VALUES[name] for name in names}
     trainer = L.Trainer(strategy=FSDP(**given), logger=False)
     assert {name: getattr(trainer.strategy, name) for name in given} == given
-    assert (trainer.world_size, trainer.precision) == (3, "bf16-mixed")
+    assert trainer.precision == "bf16-mixed"
+    # Lightning refuses them beside an accelerator object.
+    assert L.Trainer(strategy=FSDP(parallel_devices=[torch.device("cpu")] * 3), logger=False).world_size == 3
 
 
 def test_deepspeeds_keywords_are_keys_of_its_config(tmp_path, monkeypatch):

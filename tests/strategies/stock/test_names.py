@@ -24,6 +24,7 @@ STOCK = {
 WITHOUT_MEANING = {
     "deepspeed_stage_3_offload_nvme": "Use 'stoke_deepspeed_stage_3_offload'",
     "single_xla": "Use 'stoke_xla' with devices=1",
+    "single_tpu": "Use 'stoke_xla' with devices=1",
     "xla_debug": "Use 'stoke_xla', and set PT_XLA_DEBUG=1",
     "auto": "Use 'stoke_ddp'",
 }
