@@ -34,7 +34,7 @@ def checksums(
             else:
                 offer = exchange.offers[number]
                 spans = (span for span in offer.spans_to_write() if span.rank == peers.rank)
-                parts = [(span.start, offer.local(span.start, span.stop), offer.dtype) for span in spans]
+                parts = [(span.start, offer.to_write(span.start, span.stop), offer.dtype) for span in spans]
             for start, values, dtype in parts:
                 types = [] if is_packed or not dtype.is_floating_point else [dtype, cast or dtype]
                 found.append((start, key, *_checksum(values, types)))

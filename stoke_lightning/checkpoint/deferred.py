@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from stoke_lightning.modules.pages import release_pages
 from stoke_lightning.modules.unread import Unread
+from stoke_lightning.sharding.layout import Interleaved, Layout
 
 # Attributes and methods that need only the shape and type, and so fetch nothing.
 _OUTLINE = frozenset(
@@ -82,6 +84,17 @@ def copy_part(into: Tensor, saved: Tensor, offset: int) -> Tensor:
         into.copy_(flat_part(saved, offset, offset + into.numel()).view(into.shape))
         if not isinstance(saved, Deferred):
             release_pages(saved)
+    return into
+
+
+@torch.no_grad()
+def copy_shard(into: Tensor, saved: Tensor, layout: Layout) -> Tensor:
+    """As `copy_part`, for this rank's shard."""
+    if not isinstance(layout, Interleaved):
+        return copy_part(into, saved, layout.start)
+    copy_part(into, layout.read_own(partial(flat_part, saved)), 0)
+    if not isinstance(saved, Deferred):
+        release_pages(saved)
     return into
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -21,7 +22,7 @@ from stoke_lightning.checkpoint.deferred import Deferred, settle
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.tree import map_tensors, tensors_in
 from stoke_lightning.modules.staging import passing_buffer
-from stoke_lightning.sharding.layout import Span, even_spans
+from stoke_lightning.sharding.layout import Interleaved, Span, even_spans
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import ShardedTensor
 
@@ -106,17 +107,24 @@ class Offer:
     def __call__(self, start: int, stop: int) -> Tensor:
         if not self.shard.spans:
             return self.local(start, stop).to("cpu", self.dtype)
+        if isinstance(layout := self.shard.layout, Interleaved):
+            return layout.read_in_order(partial(self.exchange.fetch, self), start, stop)
         return self.exchange.fetch(self, start, stop)
+
+    def to_write(self, start: int, stop: int) -> Tensor:
+        """Within this rank's `spans_to_write`."""
+        return self(start, stop) if isinstance(self.shard.layout, Interleaved) else self.local(start, stop)
 
     def local(self, start: int, stop: int) -> Tensor:
         assert self.part is not None
         return self.part.detach().reshape(-1)[start - self.shard.offset : stop - self.shard.offset]
 
     def spans_to_write(self) -> list[Span]:
-        """Which rank writes what. A tensor that all hold is split by rows, or goes to one rank if it is small."""
+        """Which rank writes what. Unless ranks hold spans of it, it is split by rows, or goes to one if it is small."""
         size, shape = self.exchange.peers.size, self.shard.shape
-        spans = [*self.shard.spans] or [Span(self.number % size, 0, shape.numel())]
-        if not self.shard.spans and shape.numel() > 2**22:
+        held = [] if isinstance(self.shard.layout, Interleaved) else [*self.shard.spans]
+        spans = held or [Span(self.number % size, 0, shape.numel())]
+        if not held and shape.numel() > 2**22:
             spans = even_spans(0, shape.numel(), -(-shape[0] // size) * shape[1:].numel(), size)
         return [span for span in spans if span.start < span.stop]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from stoke_lightning.checkpoint.deferred import Deferred, copy_part
+from stoke_lightning.checkpoint.deferred import Deferred, copy_part, copy_shard
 from stoke_lightning.checkpoint.exchange import for_checkpoint, state_for_checkpoint, stays_as_it_is
 from stoke_lightning.checkpoint.foreign.neutral import numbered, refuse_unmapped
 from stoke_lightning.checkpoint.foreign.numbering import follows_the_module
@@ -202,9 +202,9 @@ def _shard_state(view: ShardView, shard: Shard, entry: Mapping[str, Any], shows_
         value = value.to_dense() if shows_whole and isinstance(value, Tensor) and value.is_sparse else value
         if is_elementwise(key, value, shard.shape) and shows_whole and shard.spans:
             local = torch.empty(shard.layout.stop - shard.offset, dtype=value.dtype, device=shard.state_device)
-            part[key] = sharded_state(view, shard, copy_part(local, value, shard.offset))
+            part[key] = sharded_state(view, shard, copy_shard(local, value, shard.layout))
         elif is_elementwise(key, value, shard.shape):
             assert shard.master is not None
             # In the master's memory layout, which fused kernels take for granted.
-            part[key] = copy_part(torch.empty_like(shard.master, dtype=value.dtype), value, shard.offset)
+            part[key] = copy_shard(torch.empty_like(shard.master, dtype=value.dtype), value, shard.layout)
     return tree_map_only(Deferred, Deferred.whole, part)  # torch keeps a `step` as it is

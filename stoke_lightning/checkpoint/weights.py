@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.deferred import copy_shard
 from stoke_lightning.checkpoint.exchange import for_checkpoint, on_host, stays_as_it_is
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.arrival import master_of
@@ -76,7 +76,7 @@ def load_weights(engine: Engine, state: Mapping[str, Any]) -> None:
     loaded = {tensor: state[key] for tensor, its_keys in keys.items() for key in its_keys if key in state}
     for shard in shards:
         if shard.master is not None and shard.param in loaded and loaded[shard.param].shape == shard.shape:
-            copy_part(shard.master, loaded[shard.param], shard.offset)
+            copy_shard(shard.master, loaded[shard.param], shard.layout)
     for buffer, original in buffers.items():
         if buffer in loaded and loaded[buffer].shape == original.shape:
             original.copy_(loaded[buffer])

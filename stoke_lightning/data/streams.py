@@ -1,19 +1,16 @@
 """Splitting an `IterableDataset` that knows nothing of ranks, and leaving alone one that splits itself."""
 
 import copy
-import hashlib
-import pickle
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
+from stoke_lightning.data.digests import digest_of
 from stoke_lightning.data.hugging_face import shuffle_states
 from stoke_lightning.data.samplers import drawn, share_length, turns_at
 from stoke_lightning.data.shuffling import ClockedStream, Run
@@ -36,7 +33,7 @@ def with_own_share(loader: DataLoader[Any], run: Run, seed: int, epoch: int, gat
     vars(twin).update(dataset=stream, _iterator=None)
     stream.set_clock(epoch)
     count = run.batch_size if has_state else max(run.batch_size, _LEAST_COMPARED)
-    digests = _head_in_workers(twin, count) if loader.num_workers else [_digest(its) for its in stream.peek(count)]
+    digests = _head_in_workers(twin, count) if loader.num_workers else [digest_of(its) for its in stream.peek(count)]
     everyone = gather((_length(loader.dataset), shuffle_states(loader), digests))
     if any(its != everyone[0][1] for _, its, _ in everyone):
         warnings.warn(
@@ -148,7 +145,7 @@ def _head_in_workers(loader: DataLoader[Any], count: int) -> list[bytes | None]:
     try:
         names = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
         settings = {name: getattr(loader, name) for name in names}
-        probe = DataLoader(stream, None, collate_fn=_digest, generator=torch.Generator(), **settings)
+        probe = DataLoader(stream, None, collate_fn=digest_of, generator=torch.Generator(), **settings)
         return list(islice(probe, max(count, loader.num_workers)))
     finally:
         stream.is_probed = False
@@ -159,22 +156,3 @@ def _length(source: Any) -> int | None:
         return len(source)
     except (TypeError, NotImplementedError):
         return None
-
-
-class _ByValue(pickle.Pickler):
-    """A tensor's pickle holds its address."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return NotImplemented
-        values = value.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-        return tuple, ((str(value.dtype), *value.shape, values),)
-
-
-def _digest(sample: Any) -> bytes | None:
-    digest = hashlib.blake2b()
-    try:
-        _ByValue(SimpleNamespace(write=digest.update)).dump(sample)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return None
-    return digest.digest()

@@ -1,6 +1,6 @@
 """Which rank holds which elements of a flattened tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ def even_spans(first: int, numel: int, share: int, ranks: int) -> list[Span]:
     return [Span(rank, edges[rank], edges[rank + 1]) for rank in range(ranks)]
 
 
+# Gives elements `start:stop` of a flattened tensor.
+Read = Callable[[int, int], Tensor]
+
+
 @dataclass(frozen=True)
 class Layout:
     """As one rank sees it. `spans` cover each element once, and this rank holds `start:stop`."""
@@ -36,6 +40,14 @@ class Layout:
     def take(self, whole: Tensor) -> Tensor:
         """This rank's shard, flat. It is a view if `whole` is contiguous."""
         return whole.reshape(-1)[self.start : self.stop]
+
+    def read_own(self, read: Read) -> Tensor:
+        """As `take`, from a tensor that is read in parts."""
+        return read(self.start, self.stop)
+
+    def in_order(self, joined: Tensor) -> Tensor:
+        """The whole tensor, flat, from all the spans in a row."""
+        return joined
 
     def counts_on(self, rank: int) -> bool:
         """Whether a sum over ranks takes that rank's shard, so that each element is taken once."""
@@ -50,7 +62,7 @@ class Layout:
                 assert shard is not None
                 part.copy_(shard.reshape(-1))
             ranks.broadcast([part], span.rank)
-        return whole
+        return self.in_order(whole)
 
 
 class Replicated(Layout):
@@ -90,6 +102,8 @@ class Flat(Layout):
 
     def gather(self, shard: Tensor | None, ranks: Ranks, dtype: torch.dtype) -> Tensor:
         assert shard is not None
+        if len(self.spans) == 1:
+            return shard.reshape(-1).to(ranks.device, dtype, copy=True)
         share = self.spans[0].stop
         is_even = [*self.spans] == even_spans(0, self.numel, share, ranks.size)
         if ranks.size == 1 or not is_even or share * ranks.size >= 2 * self.numel:
@@ -97,3 +111,70 @@ class Flat(Layout):
         padded = torch.zeros(share, dtype=dtype, device=ranks.device)
         padded[: shard.numel()] = shard.reshape(-1)
         return ranks.all_gather(padded)[: self.numel]
+
+
+@dataclass(frozen=True)
+class Interleaved(Layout):
+    """The tensor is `rows` runs of `slices` equal pieces. The spans count through slice 0 of all rows, then slice 1."""
+
+    rows: int
+    slices: int
+
+    @property
+    def _width(self) -> int:
+        return self.numel // self.rows // self.slices
+
+    def take(self, whole: Tensor) -> Tensor:
+        return self.read_own(lambda start, stop: whole.reshape(-1)[start:stop])
+
+    def read_own(self, read: Read) -> Tensor:
+        if self.start == self.stop:
+            return read(0, 0)
+        width, (place, start) = self._width, divmod(self.start, self.numel // self.slices)
+        stop = start + self.stop - self.start
+        first, end = start // width, -(-stop // width)
+        rows = read(first * width * self.slices, end * width * self.slices).reshape(-1, self.slices, width)
+        return rows[:, place].reshape(-1)[start - first * width : stop - first * width]
+
+    def in_order(self, joined: Tensor) -> Tensor:
+        return joined.view(self.slices, self.rows, -1).transpose(0, 1).reshape(-1)
+
+    def read_in_order(self, read_spans: Read, start: int, stop: int) -> Tensor:
+        """Elements `start:stop` of the tensor itself."""
+        width, each = self._width, self.numel // self.slices
+        first, end = start // (row := width * self.slices), -(-stop // row)
+        parts = [read_spans(at + first * width, at + end * width) for at in range(0, self.numel, each)]
+        return torch.cat([part.view(-1, width) for part in parts], 1).view(-1)[start - first * row : stop - first * row]
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """Tensor parallelism: each of `slices` ranks computes with one slice along `dim` of each of `fused` equal parts."""
+
+    whole: torch.Size
+    dim: int
+    slices: int
+    fused: int = 1
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(size // self.slices if dim == self.dim else size for dim, size in enumerate(self.whole))
+
+    @property
+    def rows(self) -> int:
+        return self.whole[: self.dim].numel() * self.fused
+
+    def take(self, whole: Tensor, place: int) -> Tensor:
+        return whole.reshape(self.rows, self.slices, -1)[:, place].reshape(self.shape)
+
+    def layout(self, spans: Sequence[Span], rank: int) -> Layout:
+        """Neighbouring ranks have different slices, and every `slices`-th rank shards the same one by these spans."""
+        each, slices = self.shape.numel(), self.slices
+        everyone = tuple(
+            Span(span.rank * slices + place, place * each + span.start, place * each + span.stop)
+            for place in range(slices)
+            for span in spans
+        )
+        own = next(span for span in everyone if span.rank == rank % len(everyone))
+        fields = self.whole.numel(), everyone, own.start, own.stop
+        return Layout(*fields) if self.rows == 1 else Interleaved(*fields, self.rows, slices)

@@ -65,7 +65,8 @@ class ShardServer:
                     f"Rank {self._rank} alone read a sharded tensor at {users_place()}, and rank {rank} had freed or "
                     "overwritten its part by then. Read it on every rank, or in a hook such as `on_after_backward`."
                 )
-        return whole
+        with torch.inference_mode(False):
+            return content.layout.in_order(whole)
 
     def _receive(self, rank: int, content: Content, part: Tensor, may_come: bool) -> bool:
         with torch.inference_mode(False):

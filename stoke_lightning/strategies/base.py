@@ -61,6 +61,8 @@ class StokeStrategy(Strategy, EitherLightning):
     step_options: StepOptions
     pad_evaluation = False
     runs_4bit_layers = True
+    # How many consecutive ranks train on the same batch.
+    ranks_per_batch = 1
     # Whether all ranks are in `Trainer.save_checkpoint`. Users may also call the strategy's method, on one rank.
     saves_together = False
     _loaded_path: str | Path | None = None

@@ -9,8 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.ddp import CommHook, DDPEngine
+from stoke_lightning.engines.mesh.replicas import ReplicaEngine
+from stoke_lightning.engines.units.wrapping import UnitOptions
+from stoke_lightning.modules.staging import Staging
 from stoke_lightning.strategies.checks import steps_by_hand
 from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.mesh import MeshStrategy
 from stoke_lightning.strategies.stock import keywords
 from stoke_lightning.trainer.callbacks import has_hooks_on_gradients
 from stoke_lightning.utils.settings import checked, flag, optional_flag, passed_on, positive
@@ -43,8 +47,8 @@ def _comm_hook(hook: Any, state: Any, wrapper: Any) -> CommHook | None:
     return CommHook(hook, state, wrapper)
 
 
-class StokeDDPStrategy(DistributedStrategy):
-    """Data parallelism with torch's DistributedDataParallel.
+class WithDDPSettings(DistributedStrategy):
+    """The base of the strategies in which torch's DistributedDataParallel averages the gradients.
 
     Args:
         bucket_cap_mb: The size of a gradient bucket. By default DDP's own choice.
@@ -57,7 +61,6 @@ class StokeDDPStrategy(DistributedStrategy):
         ddp_comm_wrapper: Wraps that hook, as `fp16_compress_wrapper` does.
     """
 
-    strategy_name = "stoke_ddp"
     wrap_order = DDPEngine.wrap_order
     stock_keywords = keywords.DDP
 
@@ -91,5 +94,42 @@ class StokeDDPStrategy(DistributedStrategy):
         settings = {"broadcast_buffers": self.broadcast_buffers, "no_sync": self.no_sync, "comm_hook": self.comm_hook}
         return {**settings, "arguments": arguments}
 
+
+class StokeDDPStrategy(WithDDPSettings, MeshStrategy):
+    """Data parallelism with torch's DistributedDataParallel.
+
+    With tensor or context parallelism, the gradients of each block are all-reduced together in its place, and
+    `no_sync` is off by default.
+    """
+
+    strategy_name = "stoke_ddp"
+
+    @checked
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.ranks_per_batch == 1:
+            return
+        self.no_sync = self.no_sync and "no_sync" in kwargs  # a window's sum would be of whole weights
+        defaults = WithDDPSettings().ddp_arguments
+        given = [name for name, value in self.ddp_arguments.items() if value != defaults.get(name, ...)]
+        if given := given + ["ddp_comm_hook"] * (self.comm_hook is not None):
+            raise ValueError(
+                f"{given[0]} is a setting of DistributedDataParallel, which does not run with tensor_parallel or "
+                "context_parallel. Leave it out."
+            )
+
+    def model_to_device(self) -> None:
+        if self.ranks_per_batch == 1:
+            super().model_to_device()
+
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
-        return DDPEngine(ranks, **self.engine_settings(module))
+        if self.ranks_per_batch == 1:
+            return DDPEngine(ranks, **self.engine_settings(module))
+        splitting = self.splitting(module)
+        options = UnitOptions(
+            splitting.plan.blocks, fits_on_device=False, fits_on_host=True, staging=Staging(None), splitting=splitting
+        )
+        return ReplicaEngine(ranks, options, **self.window_settings(module))
+
+    def make_evaluation_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        return Engine(ranks) if self.ranks_per_batch == 1 else self.make_engine(ranks, module)

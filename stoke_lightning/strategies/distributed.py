@@ -134,6 +134,9 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         return steps_by_hand(module) if self.find_unused_parameters is None else self.find_unused_parameters
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
+        self.synchronise_batchnorm(ranks, until)
+
+    def synchronise_batchnorm(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None
         sync = internals.layer_sync(self)
         if isinstance(sync, TorchSyncBatchNorm) and self.root_device.type == "cpu":

@@ -1,13 +1,19 @@
 """`stoke_fsdp`: torch's `fully_shard`. This file holds the settings."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch import nn
 
 from stoke_lightning.distributed.loopback import on_loopback
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.units.choice import choose_blocks
+from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.precision.base import StokePrecision
+from stoke_lightning.strategies.mesh import MeshStrategy
 from stoke_lightning.strategies.sharding import FullyShardedStrategy
 from stoke_lightning.strategies.stock import fsdp_values, keywords
 from stoke_lightning.utils.settings import checked, choice, integer, optional_dtype, optional_flag
@@ -20,7 +26,7 @@ def _imply(settings: dict[str, Any], name: str, value: Any, asker: str) -> None:
     settings[name] = value
 
 
-class StokeFSDPStrategy(FullyShardedStrategy):
+class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):
     """Weights, gradients and optimizer state are sharded by torch's `fully_shard` (FSDP2).
 
     Args:
@@ -85,6 +91,12 @@ class StokeFSDPStrategy(FullyShardedStrategy):
         return self.shard_group_size or self.num_processes * (1 if by_machine else self.num_nodes)
 
     def check_devices(self) -> None:
+        super().check_devices()
+        if self._group_size() > 1 and self._group_size() % self.tensor_parallel:
+            raise ValueError(
+                f"Weights are sharded in groups of {self._group_size()} ranks, which must be a multiple of "
+                f"tensor_parallel={self.tensor_parallel}."
+            )
         size = self.num_nodes * self.num_processes
         if self.mesh_shape is not None and self.mesh_shape[0] * self.mesh_shape[1] != size:
             raise ValueError(f"The product of device_mesh={self.mesh_shape} must be the number of ranks, {size}.")
@@ -96,15 +108,44 @@ class StokeFSDPStrategy(FullyShardedStrategy):
         if self.shard_group_size is not None and size % self.shard_group_size:
             raise ValueError(f"shard_group_size={self.shard_group_size} must divide the number of ranks, {size}.")
 
-    def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
-        from stoke_lightning.engines.fsdp.engine import FSDPEngine, make_mesh
+    def named_units(self, module: nn.Module) -> Sequence[nn.Module] | None:
+        return None if self.units is None else choose_blocks(module, self.units)
 
+    def recomputed_blocks(self, module: LightningModule) -> list[nn.Module]:
+        """On a mesh a block does that itself, so that it keeps only its part of the input."""
+        if self.ranks_per_batch == 1:
+            return super().recomputed_blocks(module)
+        chosen = [] if isinstance(self.activation_checkpointing, bool) else super().recomputed_blocks(module)
+        blocks = self.plan_for(module).blocks
+        others = [each for each in chosen if each not in blocks]
+        if others and self.context_parallel > 1:
+            raise ValueError(
+                f"With context_parallel, activation checkpointing takes whole units, and {type(others[0]).__name__} is "
+                "none. Pass activation_checkpointing=True."
+            )
+        return others
+
+    def unit_options(self, module: LightningModule) -> UnitOptions:
+        if self.ranks_per_batch == 1:
+            return super().unit_options(module)
+        splitting, wanted = self.splitting(module), self.activation_checkpointing
+        blocks = splitting.plan.blocks
+        recomputed = blocks if wanted is True else super().recomputed_blocks(module)
+        return replace(super().unit_options(module), blocks=blocks, splitting=replace(splitting, recomputed=recomputed))
+
+    def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
+        from stoke_lightning.engines.fsdp.engine import FSDPEngine, make_mesh, mesh_of_slices
+
+        options, slices_mesh = self.unit_options(module), None
         with on_loopback(self.on_one_machine):
             mesh = make_mesh(ranks, self._group_size(), self.group_settings.timeout)
+        if options.splitting is not None and self.tensor_parallel > 1:
+            slices_mesh = mesh_of_slices(ranks, self._group_size(), options.splitting.mesh)
         return FSDPEngine(
             ranks,
-            self.unit_options(module),
+            options,
             mesh=mesh,
+            slices_mesh=slices_mesh,
             reshard_after_forward=self.reshard_after_forward,
             cpu_offload=self.cpu_offload,
             reduce_dtype=self.reduce_dtype,

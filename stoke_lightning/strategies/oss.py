@@ -11,7 +11,7 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.checks import require
-from stoke_lightning.strategies.ddp import StokeDDPStrategy
+from stoke_lightning.strategies.ddp import WithDDPSettings
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import checked, flag, integer
 
@@ -26,7 +26,7 @@ def _refuse_fp16_transfer(precision: StokePrecision, **settings: bool) -> str | 
     return None
 
 
-class StokeOSSStrategy(StokeDDPStrategy):
+class StokeOSSStrategy(WithDDPSettings):
     """Each parameter's optimizer state and master weight lie on one rank (ZeRO stage 1). DDP averages the gradients.
 
     Args:

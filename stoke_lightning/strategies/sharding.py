@@ -105,17 +105,18 @@ class ShardingStrategy(DistributedStrategy):
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None
         super().prepare_layers(ranks, until)
-        if not self.activation_checkpointing:
-            return
+        for block in self.recomputed_blocks(self.lightning_module):
+            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            until.enter_context(overriding(block, forward=forward))
+
+    def recomputed_blocks(self, module: LightningModule) -> list[nn.Module]:
         if isinstance(self.activation_checkpointing, Policy):
-            blocks = self.activation_checkpointing.select(self.lightning_module, is_called)
-        elif not (blocks := choose_blocks(self.lightning_module, self.units)):
+            return self.activation_checkpointing.select(module, is_called)
+        if self.activation_checkpointing and not (blocks := choose_blocks(module, self.units)):
             raise ValueError(
                 "activation_checkpointing=True found no repeated modules to work on. Name them in `units`."
             )
-        for block in blocks:
-            forward = partial(checkpoint, block.forward, use_reentrant=False)
-            until.enter_context(overriding(block, forward=forward))
+        return blocks if self.activation_checkpointing else []
 
     # The whole module stays on the host, and out of memory if it is built here.
 

@@ -19,6 +19,7 @@ from stoke_lightning.data.samplers import LOADERS_APART, Remainder, share_of
 from stoke_lightning.data.shuffling import BufferedShuffleDataset, ClockedStream, Run, buffers_of
 from stoke_lightning.data.streams import StreamShare, is_plain_stream, with_own_share, without_share
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.groups import data_place
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -45,6 +46,8 @@ class Loaders:
         self._trainer, self._pad_evaluation = trainer, pad_evaluation
         self._seed: int | None = None
         self._count = 0
+        # Whether we have chosen which samples each rank trains on.
+        self.deals_training_data = True
         # Weakly, since a loader that is made anew for each epoch may bring its own data.
         self._buffers: WeakSet[ClockedStream] = WeakSet()
         until.callback(self._release_buffers)
@@ -53,26 +56,44 @@ class Loaders:
     @contextmanager
     def building(self, seed: int | None) -> Iterator[None]:
         """Around the making of the training loaders, whose seed a resumed run takes from the saved one."""
+        self.deals_training_data = True
         with overriding(self, _seed=seed, _count=0):
             yield
 
+    def _place(self, mode: RunningStage) -> tuple[int, int]:
+        """Which of how many parts of the data this rank reads."""
+        trainer = self._trainer
+        return data_place(trainer) if mode == RunningStage.TRAINING else (trainer.global_rank, trainer.world_size)
+
     def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        loader = self._with_own_part(original, loader, shuffle, mode)
+        if mode == RunningStage.TRAINING:
+            self.deals_training_data &= _reads_part(loader, self._place(mode))
+        return loader
+
+    def _with_own_part(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         self._count += 1
         indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         sampler = sampler_of(loader) if indexed else None
         predicting = mode == RunningStage.PREDICTING
-        trainer = self._trainer
+        trainer, place = self._trainer, self._place(mode)
         if isinstance(getattr(loader, "batch_sampler", None), BucketedDistributedSampler):
             raise TypeError("Pass a BucketedDistributedSampler as the loader's sampler=, with the same batch_size.")
         # These two share out their samples themselves, whatever `use_distributed_sampler` says.
         if isinstance(sampler, BucketedDistributedSampler):
-            own = sampler.for_run(trainer.global_rank, trainer.world_size, self._rest(loader, mode), whole=predicting)
+            own = sampler.for_run(*place, self._rest(loader, mode), whole=predicting)
             own.check(loader.batch_sampler)  # Lightning's teardown hides an error from the first `iter`
             return _with_sampler(loader, own, mode)
         if isinstance(getattr(loader, "dataset", None), StreamShare):  # a `CombinedLoader` keeps the last run's
             loader = without_share(loader)
         if buffers_of(loader):
             return self._with_buffers(original(loader, shuffle, mode), mode)
+        if type(sampler) is DistributedSampler and sampler.num_replicas == trainer.world_size != place[1]:
+            rank, ranks = place  # the user's own, which knows nothing of groups that share a batch
+            regrouped = DistributedSampler(
+                sampler.dataset, ranks, rank, sampler.shuffle, sampler.seed, sampler.drop_last
+            )
+            return _with_sampler(loader, regrouped, mode)
         if not trainer._accelerator_connector.use_distributed_sampler:
             return original(loader, shuffle, mode)
         if trainer.world_size > 1 and is_plain_stream(loader):
@@ -81,9 +102,7 @@ class Loaders:
             return loader
         if not isinstance(sampler, Sized) or not self._needs_share(loader, sampler, mode):
             return original(loader, shuffle, mode)
-        share = share_of(
-            sampler, trainer.global_rank, trainer.world_size, self._seed_for(sampler, loader), self._rest(loader, mode)
-        )
+        share = share_of(sampler, *place, self._seed_for(sampler, loader), self._rest(loader, mode))
         return _with_sampler(loader, share, mode)
 
     def _with_share(self, loader: Any, mode: RunningStage) -> Any:
@@ -93,7 +112,7 @@ class Loaders:
             trainer.strategy.agree_on("the comparison of the ranks' streams")
             return trainer.strategy.agreement().gather(value)
 
-        run = Run(trainer.global_rank, trainer.world_size, self._rest(loader, mode), loader.batch_size or 1)
+        run = Run(*self._place(mode), self._rest(loader, mode), loader.batch_size or 1)
         epoch = trainer.current_epoch if mode == RunningStage.TRAINING else 0
         return with_own_share(loader, run, self._seed_for(None, loader), epoch, gather)
 
@@ -104,7 +123,7 @@ class Loaders:
             loader._iterator = None  # workers that persist from before know nothing of this run
             if isinstance(loader.dataset, BufferedShuffleDataset):  # which another loader may have too
                 direct = vars(loader)["dataset"] = copy.copy(loader.dataset)
-        rank, ranks, remainder = self._trainer.global_rank, self._trainer.world_size, self._rest(loader, mode)
+        (rank, ranks), remainder = self._place(mode), self._rest(loader, mode)
         for buffer in buffers_of(loader):
             if mode == RunningStage.TRAINING or buffer not in self._buffers:
                 buffer.join(Run(rank, ranks, remainder, (loader.batch_size or 1) if buffer is direct else 1))
@@ -137,6 +156,15 @@ class Loaders:
             return "keep"
         drops = getattr(getattr(loader, "batch_sampler", None), "drop_last", False)
         return "drop" if drops and mode != RunningStage.PREDICTING else "repeat"
+
+
+def _reads_part(loader: Any, place: tuple[int, int]) -> bool:
+    if not isinstance(loader, DataLoader):
+        return False
+    if isinstance(loader.dataset, IterableDataset):
+        return getattr(loader.dataset, "is_shared", False) or isinstance(loader.dataset, BufferedShuffleDataset)
+    sampler = sampler_of(loader)
+    return (getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)) == place
 
 
 def _with_sampler(loader: Any, sampler: Any, mode: RunningStage) -> Any:

@@ -68,6 +68,8 @@ class Patch(Enum):
     UPDATE_LOGS = _ResultCollection, "update_metrics", "to reduce logged values by key, not by the order of calls"
     READ_LOGS = _ResultCollection, "metrics", "to reduce an epoch's values when they are first read"
     GATHER_METRIC = torchmetrics.metric, "gather_all_tensors", "for ranks whose metric has seen no sample"
+    CHANGE_METRIC = torchmetrics.Metric, "__setattr__", "to notice an update with a batch that a group of ranks shares"
+    SYNC_METRIC = torchmetrics.Metric, "sync", "to count such a batch once"
     MONITOR_STEP = ModelCheckpoint, "on_train_batch_end", "to have all ranks' logs before it ranks a step"
     SAVE_ON_EXCEPTION = ModelCheckpoint, "on_exception", "to leave out a save that would hang or keep bad weights"
     CALLBACK_EPOCH_END = Callback, "on_train_epoch_end", "to finish an epoch whose batches all ran before a resume"

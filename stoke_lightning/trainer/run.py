@@ -15,6 +15,7 @@ from stoke_lightning.optim.step import OptimizerStep, StepOptions
 from stoke_lightning.trainer.loaders import Loaders
 from stoke_lightning.trainer.ranks.failures import Failures
 from stoke_lightning.trainer.ranks.gather import UnevenGather
+from stoke_lightning.trainer.ranks.groups import Batches
 from stoke_lightning.trainer.ranks.lockstep import Lockstep, RankLockstep
 from stoke_lightning.trainer.ranks.logs import Logs, RankLogs
 from stoke_lightning.trainer.ranks.metrics import guard_metrics
@@ -56,6 +57,7 @@ class Run:
         self.follows_position = False
         # These do nothing until `join_ranks`.
         self.lockstep, self.logs = Lockstep(), Logs()
+        self.batches = Batches()
         self.failures: Failures | None = None
         self.uneven_gather: UnevenGather | None = None
 
@@ -73,11 +75,11 @@ class Run:
         guard_metrics(agreement, trainer.strategy.agree_on, until)  # type: ignore[attr-defined]
 
     def choose_samplers(self, trainer: Trainer, pad_evaluation: bool) -> None:
-        self._loaders = Loaders(trainer, pad_evaluation, self.until_teardown)
+        self.loaders = Loaders(trainer, pad_evaluation, self.until_teardown)
 
     def follow_position(self, trainer: Trainer) -> None:
         """Once the checkpoint to resume from is open."""
-        self.position = Position(trainer, self._loaders, self.logs)
+        self.position = Position(trainer, self.loaders, self.logs)
         self.until_teardown.callback(self.position.close)
         self.until_teardown.enter_context(overriding(self, follows_position=True))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.sharding.layout import Interleaved
 from stoke_lightning.sharding.shards import Shard
 
 # For each format, its greatest value, and its type if it is not whole numbers.
@@ -59,9 +60,13 @@ class Compression:
     """Quantizes the parameters in place, which reaches every use of them. Their gradients then update the masters."""
 
     def __init__(self, engine: Engine, shards: Sequence[Shard], quantiser: Quantiser) -> None:
-        self.engine, self._shards, self._quantiser = engine, shards, quantiser
+        self.engine, self._quantiser = engine, quantiser
+        # The shard of an interleaved weight is no run of its elements, so that is rounded whole.
+        self._interleaved = [shard for shard in shards if isinstance(shard.layout, Interleaved)]
+        self._shards = [shard for shard in shards if not isinstance(shard.layout, Interleaved)]
+        self._rounded: dict[Shard, Tensor] = {}
         # While it is applied, each parameter's true values and its peaks.
-        self._originals: dict[Shard, tuple[Tensor, Tensor]] = {}
+        self._originals: dict[Shard, tuple[Tensor, Tensor | None]] = {}
 
     @property
     def applied(self) -> bool:
@@ -82,11 +87,20 @@ class Compression:
                 joined = ranks.all_reduce(torch.cat(sharded).to(ranks.device), "max")
                 for own, whole in zip(sharded, joined.split([len(own) for own in sharded]), strict=True):
                     own.copy_(whole)
+            self._rounded = {shard: self._round_whole(shard) for shard in self._interleaved}
             with self.engine.view.writing("the compression of weights"):
+                for shard, low in self._rounded.items():
+                    self._originals[shard], shard.compressed = (shard.held.clone(), None), True
+                    shard.held.copy_(low)
                 for shard in self._shards:
                     self._originals[shard] = true, _ = shard.held.clone(), peaks[shard]
                     shard.held.copy_(self._quantiser.rounded(true, peaks[shard], *self._place(shard)))
                     shard.compressed = True
+
+    def _round_whole(self, shard: Shard) -> Tensor:
+        whole = shard.layout.gather(shard.held, self.engine.ranks, shard.held.dtype)
+        low = self._quantiser.rounded(whole, self._quantiser.peaks(whole, shard.shape, 0), shard.shape, 0)
+        return shard.layout.take(low).to(shard.held.device, copy=True)
 
     def undo(self) -> None:
         """Every rank must call it."""
@@ -100,6 +114,9 @@ class Compression:
         """Needs no collective, so it also serves after an exception. What the user wrote meanwhile stays."""
         while self._originals:
             shard, (true, peaks) = self._originals.popitem()
-            low, weight = self._quantiser.rounded(true, peaks, *self._place(shard)), shard.held
+            low = (
+                self._rounded.pop(shard) if peaks is None else self._quantiser.rounded(true, peaks, *self._place(shard))
+            )
+            weight = shard.held
             weight.copy_(torch.where((weight == low) | low.isnan(), true, weight))
             shard.compressed = False

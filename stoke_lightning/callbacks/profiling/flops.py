@@ -13,6 +13,7 @@ from stoke_lightning.callbacks.profiling.rate import TimesTraining, untimed
 from stoke_lightning.precision.base import product_type
 from stoke_lightning.strategies.base import StokeStrategy
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.groups import ranks_per_batch
 from stoke_lightning.utils.overrides import within
 from stoke_lightning.utils.settings import checked, choice, positive
 
@@ -95,7 +96,7 @@ class FlopUtilization(TimesTraining):
         # A batch that was skipped had no backward pass, so the next one is counted.
         if not self._own and batch is not None and (outputs or not pl_module.automatic_optimization):
             with untimed(trainer):
-                self._take(trainer, count, float(self._size(batch)))
+                self._take(trainer, count, float(self._size(batch)) / ranks_per_batch(trainer))
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def _take(self, trainer: Trainer, count: "FlopCount | None", samples: float) -> None:

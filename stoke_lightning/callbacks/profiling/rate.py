@@ -16,6 +16,7 @@ from stoke_lightning.callbacks.base import StokeCallback
 from stoke_lightning.callbacks.common import is_due, period_of, report
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.groups import ranks_per_batch
 from stoke_lightning.utils.overrides import overriding, within
 from stoke_lightning.utils.settings import checked, flag, integer, number
 
@@ -150,7 +151,7 @@ class TimesTraining(StokeCallback):
 
     def _report(self, trainer: Trainer, after_step: bool) -> None:
         self._unreported = False
-        own = [self._watch.read(), float(self._samples), *self._own_values()]
+        own = [self._watch.read(), float(self._samples) / ranks_per_batch(trainer), *self._own_values()]
         table = torch.zeros(trainer.world_size, len(own), dtype=torch.float64)
         table[trainer.global_rank] = torch.tensor(own, dtype=torch.float64)
         if trainer.world_size > 1:

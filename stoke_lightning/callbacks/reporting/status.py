@@ -13,6 +13,7 @@ from stoke_lightning.data.order import batch_size_of
 from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.trainer import internals
+from stoke_lightning.trainer.ranks.groups import data_place
 from stoke_lightning.utils.settings import checked
 
 
@@ -43,7 +44,7 @@ class StatusReport(Callback, EitherLightning):
             return
         strategy, precision = trainer.strategy, trainer.precision_plugin
         size = _batch_size(trainer, batch)
-        windows = trainer.world_size * trainer.accumulate_grad_batches
+        windows = data_place(trainer)[1] * trainer.accumulate_grad_batches
         status = {
             "strategy": getattr(strategy, "strategy_name", type(strategy).__name__),
             "backend": getattr(strategy, "process_group_backend", None),

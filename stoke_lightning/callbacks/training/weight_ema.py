@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from stoke_lightning.callbacks.common import SavesToSection, engine_of, step_of
-from stoke_lightning.checkpoint.deferred import copy_part
+from stoke_lightning.checkpoint.deferred import copy_part, copy_shard
 from stoke_lightning.checkpoint.exchange import for_checkpoint
 from stoke_lightning.checkpoint.section import section_to_read, section_to_write
 from stoke_lightning.checkpoint.weights import gather_weights, keys_of
@@ -150,7 +150,7 @@ class WeightEMA(SavesToSection):
                 raise ValueError(f"The weight average is of another model: this one has no parameters like {strange}.")
             for name, value in self._whole.items():
                 shard = shards[name]
-                self._parts[shard] = _part(shard, value, shard.offset)
+                self._parts[shard] = _part(shard, value, is_whole=True)
                 page_out(value)
             self._whole = {}
         return self._engine
@@ -247,12 +247,11 @@ def _average_type(shard: Shard) -> torch.dtype:
     return torch.promote_types(shard.dtype, torch.float32)
 
 
-def _part(shard: Shard, values: Tensor | None, offset: int = 0) -> Tensor | None:
+def _part(shard: Shard, values: Tensor | None, is_whole: bool = False) -> Tensor | None:
     if shard.master is None or values is None:
         return None
-    return copy_part(
-        torch.empty_like(shard.master, dtype=_average_type(shard), device=shard.state_device), values, offset
-    )
+    part = torch.empty_like(shard.master, dtype=_average_type(shard), device=shard.state_device)
+    return copy_shard(part, values, shard.layout) if is_whole else copy_part(part, values, 0)
 
 
 def _keys(module: LightningModule, weights: Mapping[str, Tensor]) -> dict[str, list[str]]:

@@ -93,7 +93,7 @@ class FolderSave:
                 chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
                 if span.rank == self._peers.rank:
                     extent = flat_range(entry.shape, offsets, sizes)
-                    values = flat_part(self._held[entry.name], *extent) if offer is None else offer.local(*extent)
+                    values = flat_part(self._held[entry.name], *extent) if offer is None else offer.to_write(*extent)
                     index = dcp.MetadataIndex(entry.name, offsets)
                     details = TensorWriteData(chunks[-1], dcp.TensorProperties(entry.dtype), entry.shape)
                     self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=details))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.fsdp.on_cpu import HostMemory
 from stoke_lightning.engines.units.engine import UnitEngine
@@ -30,6 +31,16 @@ def make_mesh(ranks: Ranks, group_size: int, timeout: timedelta | None) -> Devic
     grid = torch.arange(ranks.size).view(-1, group_size)
     groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid.T, grid)]
     return DeviceMesh.from_group(groups, ranks.device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+
+def mesh_of_slices(ranks: Ranks, group_size: int, mesh: Mesh) -> DeviceMesh:
+    """The ranks that have this rank's slices. Those within one group of `group_size` shard them."""
+    grids = mesh.by_slice.reshape(mesh.tensor.size, -1, max(group_size // mesh.tensor.size, 1))
+    own, shard = grids[mesh.tensor.place], mesh.make_group(grids.flatten(0, 1).tolist())
+    if len(own) == 1:
+        return DeviceMesh.from_group(shard, ranks.device.type)
+    groups = [mesh.make_group(grids.transpose(1, 2).flatten(0, 1).tolist()), shard]
+    return DeviceMesh.from_group(groups, ranks.device.type, own, mesh_dim_names=("replicate", "shard"))
 
 
 class _Weights(nn.Module):
@@ -112,13 +123,14 @@ class FSDPEngine(UnitEngine):
         options: UnitOptions,
         *,
         mesh: DeviceMesh,
+        slices_mesh: DeviceMesh | None,
         reshard_after_forward: bool,
         cpu_offload: bool,
         reduce_dtype: torch.dtype | None,
         **kwargs: Any,
     ) -> None:
         super().__init__(ranks, options, **kwargs)
-        self._mesh = mesh
+        self._mesh, self._slices_mesh = mesh, slices_mesh
         self._arguments = {
             "reshard_after_forward": reshard_after_forward,
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
@@ -132,7 +144,14 @@ class FSDPEngine(UnitEngine):
         self.top: Any = _Weights([])
 
     def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
-        flat_param = FSDPFlatParam(weights, self._mesh, root, **self._arguments)
+        return self._shard_over(self._mesh, weights, root)
+
+    def shard_slices(self, weights: list[Tensor]) -> FlatParam:
+        assert self._slices_mesh is not None
+        return self._shard_over(self._slices_mesh, weights, root=False)
+
+    def _shard_over(self, mesh: DeviceMesh, weights: list[Tensor], root: bool) -> FlatParam:
+        flat_param = FSDPFlatParam(weights, mesh, root, **self._arguments)
         flat_param.unit_groups = self._unit_groups
         if self.ranks.device.type == "cpu" and dist.get_backend() == "gloo":
             self._memory.serve(flat_param.module, flat_param.params, flat_param.nbytes)

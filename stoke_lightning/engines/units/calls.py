@@ -9,10 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from stoke_lightning.engines.mesh.attention import is_split_call
 from stoke_lightning.engines.units.on_demand import OnDemandGather
 from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.unit import Unit
 from stoke_lightning.modules.hooks import ModuleHook
+
+
+def lone_call_error(unit: Unit) -> RuntimeError:
+    return RuntimeError(
+        f"Collective mismatch: only some ranks call {unit.label} with gradients. Under tensor or context parallelism "
+        "all must. Put other calls under `torch.no_grad()`."
+    )
 
 
 class Calls:
@@ -55,10 +63,12 @@ class Calls:
                 self._on_demand.place(unit, self._on_demand.ask(unit))
             return
         in_step = self._root.is_open or (self.open_root is not None and unit is self._root)
-        if in_step and torch.is_grad_enabled():
+        if in_step and (is_split_call() if unit.split else torch.is_grad_enabled()):
             wanted = [unit] if self._schedule.call(unit.label) else None
+            if wanted is None and unit.split:
+                raise lone_call_error(unit)
         else:
-            wanted = self._on_demand.ask(unit)
+            wanted, in_step = self._on_demand.ask(unit), in_step and not unit.slicings
         if in_step and wanted == [unit]:
             self.open(unit)
         else:

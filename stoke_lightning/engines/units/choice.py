@@ -44,13 +44,17 @@ def _outermost(blocks: Sequence[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if block not in inner]
 
 
+def named_blocks(model: nn.Module) -> list[nn.Module]:
+    """Those of a transformers model. Some list their embeddings too, and read those weights from outside."""
+    if not (names := getattr(model, "_no_split_modules", None)):
+        return []
+    return _outermost([m for m in model.modules() if type(m).__name__ in names and "Embedding" not in type(m).__name__])
+
+
 def _blocks(parent: nn.Module, total: int, *, chain: bool = False, optional: bool = False) -> Iterator[nn.Module]:
     """`chain`: `parent` is a dict whose members all run. `optional`: it lies within a dict of alternatives."""
-    names = getattr(parent, "_no_split_modules", None) or ()
-    # Some models list their embeddings too, and read those weights from outside.
-    named = [m for m in parent.modules() if type(m).__name__ in names and "Embedding" not in type(m).__name__]
-    if named:
-        yield from (block for block in _outermost(named) if block is not parent)
+    if named := named_blocks(parent):
+        yield from (block for block in named if block is not parent)
         return
     kinds = Counter(type(child) for child in parent.children())
     # Any other dict may hold alternatives, and ranks that call different units cannot gather them together.

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.distributed.turns import AGREEMENT, Post
+from stoke_lightning.engines.mesh.splitting import refuse_idle_context
 from stoke_lightning.engines.reduction import ReducedGradients
+from stoke_lightning.engines.units.calls import lone_call_error
 from stoke_lightning.engines.units.schedule import END
 from stoke_lightning.engines.units.unit import Call, FlatParam, Unit
 from stoke_lightning.engines.units.wrapping import WrappingEngine
@@ -62,6 +64,8 @@ class UnitEngine(WrappingEngine):
 
     def _join_call(self, name: str) -> None:
         unit = next(unit for unit in self.units if unit.label == name)
+        if unit.split:
+            raise lone_call_error(unit)
         if unit.root:
             self._open_root()
         else:
@@ -111,6 +115,8 @@ class UnitEngine(WrappingEngine):
 
     def backward(self, run: Callable[[], None]) -> None:
         root = self.units[0]
+        if self.options.splitting is not None and not self._steps_taken:
+            refuse_idle_context(self._split_calls, self.options.splitting.mesh.context.size)
         if not root.is_open:
             self.mark("a backward pass without a forward pass")
             self._open_root()

@@ -1,6 +1,7 @@
 """Showing whole weights as the attributes of their modules. `parameters()` and `state_dict()` keep the parameters."""
 
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from stoke_lightning.engines.units.choice import Slots
 from stoke_lightning.engines.units.gathered import GatheredCodes, GatheredWeight
 from stoke_lightning.modules.casting import with_edits
 from stoke_lightning.modules.quantized import is_packed
+from stoke_lightning.sharding.layout import Slicing
 from stoke_lightning.sharding.ops.dispatch import write_back
 
 
@@ -43,6 +45,13 @@ class Placement:
         # Whether the user has written to a shard since the engine last gathered it.
         self.has_changed = True
         self._versions: dict[Tensor, int] = {}
+        # Under tensor parallelism: the sliced parameters, and which slice this rank has. A training step places that,
+        # and only the layer's own `forward` sees it.
+        self.slicings: Mapping[Tensor, Slicing] = {}
+        self.slice_number = 0
+
+    def _is_slice(self, param: Tensor, weight: Tensor) -> bool:
+        return param in self.slicings and weight.shape != param.shape
 
     def watch_modules(self, until: ExitStack) -> None:
         for module in {module for slots in self.slots.values() for module, _ in slots}:
@@ -59,6 +68,8 @@ class Placement:
             self.show(param, weight)
 
     def show(self, param: Tensor, weight: Tensor) -> None:
+        if self._is_slice(param, weight):
+            return
         if type(weight) is Tensor:
             weight.__class__ = GatheredCodes if is_packed(param) else GatheredWeight
         vars(weight).update(param=param, placement=self)
@@ -97,12 +108,13 @@ class Placement:
         with torch.no_grad():
             values = _values(weight).to(param.dtype)
             if weight.dtype != param.dtype:
-                own = param.value.layout.take(values)
-                own.copy_(with_edits(param.value.local, own, weight.dtype))
+                layout = param.value.layout
+                exact = with_edits(param.value.local, layout.take(values), weight.dtype)
+                values[layout.take(torch.arange(len(values), device=values.device))] = exact.to(values.device)
             write_back(param.value, values)
 
     def whole(self, param: Tensor) -> Tensor | None:
-        if (weight := (self.placed or {}).get(param)) is None:
+        if (weight := (self.placed or {}).get(param)) is None or self._is_slice(param, weight):
             return None
         if weight._version != self._versions[param]:
             self._take_edit(param, weight)
@@ -120,7 +132,10 @@ class Placement:
         if not in_copy:
             placed, self.placed = self.placed, None  # so that it is not read from the copy
             try:
-                _values(weight).copy_(param.value.ledger.read(param.value))
+                whole = param.value.ledger.read(param.value)
+                if self._is_slice(param, weight):
+                    whole = self.slicings[param].take(whole, self.slice_number).view(-1)
+                _values(weight).copy_(whole)
             finally:
                 self.placed = placed
 

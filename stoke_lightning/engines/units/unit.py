@@ -16,9 +16,10 @@ from stoke_lightning.engines.units.choice import Slots
 from stoke_lightning.engines.units.placement import Placement
 from stoke_lightning.engines.units.rebinding import keep_old_values, restore_old_values
 from stoke_lightning.engines.units.schedule import Schedule
+from stoke_lightning.engines.units.slices import SplitGradients
 from stoke_lightning.modules.casting import HALF_TYPES
 from stoke_lightning.modules.staging import FreedMemory
-from stoke_lightning.sharding.layout import Flat
+from stoke_lightning.sharding.layout import Layout
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 
@@ -26,7 +27,7 @@ class FlatParam(Protocol):
     """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
 
     # Which span of each weight every rank holds. `sharding.layout.even_spans` makes them.
-    layouts: list[Flat]
+    layouts: Sequence[Layout]
 
     def shards(self) -> list[Tensor]:
         """This rank's shard of each weight, in the memory that the engine gathers from."""
@@ -89,6 +90,8 @@ class Unit(Placement):
         self.rounded: dict[Tensor, Tensor] = {}
         # Whether the placed weights are the engine's own, for a training step.
         self.is_open = False
+        # Under tensor or context parallelism, for a block.
+        self.split: SplitGradients | None = None
         self._pass, self._autocast = shared, autocast
         self._anchor: Tensor | None = None
         self._contents: list[int] = []
@@ -104,6 +107,11 @@ class Unit(Placement):
     def unplace(self) -> None:
         super().unplace()
         self.is_open = False
+
+    def slices(self) -> dict[Tensor, Tensor] | None:
+        """None unless the placed weights are sliced."""
+        placed = self.placed if self.is_open else None
+        return None if placed is None else {param: placed[param] for param in self.slicings}
 
     def note_contents(self) -> bool:
         """Whether they are new. After a write that one rank has made and undone they are not, as on the others."""
@@ -128,8 +136,13 @@ class Unit(Placement):
         self.take_edits()
         for call in self._pass.calls:
             if call.unit is self and call.result() in self._graphs and call.weights is not self.placed:
+                if self.split is not None:
+                    raise RuntimeError(
+                        f"{self.names[param]!r} is given new `.data` between a forward pass and its backward, which "
+                        "tensor and context parallelism cannot follow. Do it before the forward pass."
+                    )
                 keep_old_values(param, call.weights[param], is_placed=False, is_refilled=True)
-        if self.placed is not None:
+        if self.placed is not None and not self._is_slice(param, self.placed[param]):
             keep_old_values(param, self.placed[param], is_placed=True, is_refilled=self.is_open and not self.root)
 
     # Forward
@@ -145,7 +158,7 @@ class Unit(Placement):
                 for param, flat in zip(params, flats, strict=True):
                     # `.data` has a version counter of its own, which refilling the storage does not advance. The root's
                     # weights are copies, which nothing frees under the user's code, however long that keeps them.
-                    weight = flat.view(param.shape).data
+                    weight = flat.view(self.slicings.get(param, param).shape).data
                     weights[param] = self._autocast.show(param, weight.clone() if self.root else weight)
             if self.root:
                 flat_param.after_forward()
@@ -153,7 +166,7 @@ class Unit(Placement):
         if torch.is_grad_enabled() and weights:
             device = next(iter(weights.values())).device
             token = _Leave.apply(torch.empty(0, device=device, requires_grad=True), self)
-            self._anchor, weights = tracked(token, weights, differentiable)
+            self._anchor, weights = tracked(token, weights, differentiable, self.split)
         self.place(weights)
         self.is_open = True
 
@@ -218,7 +231,7 @@ class Unit(Placement):
     @property
     def has_gradients(self) -> bool:
         """Within a pass, whether any has yet to be sent."""
-        return any(param.grad is not None for param in self.slots)
+        return any(param.grad is not None for param in self.slots) or bool(self.split and self.split.waiting)
 
     def leave_backward(self) -> None:
         sends = self._pass.running and self._pass.reduces
@@ -236,15 +249,18 @@ class Unit(Placement):
     def _take_gradient(self, param: Tensor) -> Tensor | None:
         """All ranks must send the same tensors. The engine decides afterwards what zeros mean."""
         grad, param.grad = param.grad, None
+        if grad is not None and grad.is_sparse:
+            raise sparse_gradient_error(self.names[param])
+        grad = grad.plain() if isinstance(grad, ShardedTensor) else grad
+        if self.split is not None and param in self.slicings:
+            grad = self.split.take(param, grad)
         if grad is None and not param.requires_grad:
             return None
         self._pass.sent.add(param)
         if grad is None:
-            return torch.zeros(param.numel(), dtype=param.dtype, device=param.device)
-        if grad.is_sparse:
-            raise sparse_gradient_error(self.names[param])
+            return torch.zeros(self.slicings.get(param, param).shape.numel(), dtype=param.dtype, device=param.device)
         self._pass.used.add(param)
-        return (grad.plain() if isinstance(grad, ShardedTensor) else grad).detach().reshape(-1)
+        return grad.detach().reshape(-1)
 
     def _in_one_type(self, params: Sequence[Tensor], grads: list[Tensor | None]) -> list[Tensor | None]:
         """Some may be sums in fp32, which are rounded unless they are reduced in that type."""
@@ -262,12 +278,12 @@ class Unit(Placement):
 
 
 def tracked(
-    token: Tensor | None, weights: dict[Tensor, Tensor], params: Sequence[Tensor]
+    token: Tensor | None, weights: dict[Tensor, Tensor], params: Sequence[Tensor], split: SplitGradients | None = None
 ) -> tuple[Tensor, dict[Tensor, Tensor]]:
     """A tensor that depends on `token`, and the weights, of which those of `params` pass their gradients on to them."""
     # One that is frozen now may be unfrozen before backward, which looks again.
     frozen = [param.requires_grad_() for param in params if not param.requires_grad]
-    anchor, *linked = _Weights.apply(token, [weights[param] for param in params], *params)
+    anchor, *linked = _Weights.apply(token, [weights[param] for param in params], split, *params)
     for param in frozen:
         param.requires_grad_(False)
     return anchor, weights | dict(zip(params, linked, strict=True))
@@ -289,15 +305,19 @@ class _Leave(torch.autograd.Function):
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor | None, weights: list[Tensor], *params: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, token: Tensor | None, weights: list[Tensor], split: Any, *params: Tensor) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
+        ctx.split, ctx.params = split, params
         ctx.device = None if token is None else token.device
         return None if token is None else token.detach(), *weights
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.split is not None and grads:
+            nodes = [node for node, _ in ctx.next_functions[-len(grads) :]]
+            grads = tuple(map(ctx.split.for_parameter, ctx.params, grads, nodes))
         # A tensor for the token keeps the next node on this device's thread.
-        return None if ctx.device is None else torch.empty(0, device=ctx.device), None, *grads
+        return None if ctx.device is None else torch.empty(0, device=ctx.device), None, None, *grads
 
 
 class _Outputs(torch.autograd.Function):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.mesh.splitting import SplitCalls, Splitting
 from stoke_lightning.engines.reduction import WindowEngine
 from stoke_lightning.engines.units.autocast import Autocast
 from stoke_lightning.engines.units.calls import Calls
@@ -20,12 +21,14 @@ from stoke_lightning.engines.units.on_demand import OnDemandGather
 from stoke_lightning.engines.units.packed import PackedFlatParam
 from stoke_lightning.engines.units.placement import PlacedCopy
 from stoke_lightning.engines.units.schedule import Schedule
+from stoke_lightning.engines.units.slices import SplitGradients
 from stoke_lightning.engines.units.unit import FlatParam, Pass, Unit
 from stoke_lightning.modules.casting import CastModule, refuse_overlapping_parameters
 from stoke_lightning.modules.meta import replace_tensors
 from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.modules.unread import Stored, unread_among
+from stoke_lightning.sharding.layout import Slicing
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import shard_parameter
 
@@ -40,6 +43,7 @@ class UnitOptions:
     compute_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
+    splitting: Splitting | None = None
 
 
 class WrappingEngine(WindowEngine):
@@ -52,9 +56,14 @@ class WrappingEngine(WindowEngine):
         self.options = options
         # The root comes first.
         self.units: list[Unit] = []
+        self._split_calls: list[SplitCalls] = []
 
     def shard_flat(self, weights: list[Tensor], *, trains: bool, root: bool) -> FlatParam:
         """Shard flat, whole weights of one type, which are on the device and the same on all ranks."""
+        raise NotImplementedError
+
+    def shard_slices(self, weights: list[Tensor]) -> FlatParam:
+        """As `shard_flat`, among the ranks that have these slices. Its layouts number only those ranks."""
         raise NotImplementedError
 
     def start(self) -> None:
@@ -102,6 +111,8 @@ class WrappingEngine(WindowEngine):
             unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
             self.units.append(unit)
+            if options.splitting is not None and not unit.root:
+                self._split(block, unit, options.splitting)
             self._shard(unit, exact, unread)
             return_freed_memory()
         self.start()
@@ -126,15 +137,24 @@ class WrappingEngine(WindowEngine):
                     param.data = torch.empty((), dtype=param.dtype).expand(param.shape)
                 shard_parameter(shard.param, value)
         # Not the root's weights, which any code in a step may read and keep.
+        unwatched = {*self.cast.types_in_use, *(param for unit in self.units for param in unit.slicings)}
         for block in (block for block in assigned if block is not module):
             for name, param in block.named_parameters():
-                if (slots_of_param := assigned[block].get(param)) and param not in self.cast.types_in_use:
+                if (slots_of_param := assigned[block].get(param)) and param not in unwatched:
                     owners = (owner for owner, _ in slots_of_param)
                     self._autocast.watch(self._shards[param], owners, role=(type(block), name))
         self._on_demand = OnDemandGather(self.units, self.ledger, keeps_fetched=options.fits_on_host)
         self._calls = Calls(dict(zip(assigned, self.units, strict=True)), self._schedule, self._on_demand)
         self.until_release.callback(self._calls.remove)
         self._calls.install()
+
+    def _split(self, block: nn.Module, unit: Unit, splitting: Splitting) -> None:
+        axis, shared = splitting.mesh.tensor, self._pass
+        unit.slicings = {param: its for param in unit.slots if (its := splitting.plan.slicings.get(param))}
+        unit.slice_number = axis.place
+        unit.split = SplitGradients(axis, unit.slicings, lambda: shared.running and shared.reduces)
+        self._split_calls.append(SplitCalls(block, unit, splitting, self.ranks.device))
+        self._split_calls[-1].install(self.until_release)
 
     def _agree_on_files(self) -> dict[Tensor, Stored]:
         """The weights that all ranks have unread, from the same file. They take the others from rank 0."""
@@ -146,24 +166,35 @@ class WrappingEngine(WindowEngine):
         return {param: unread[param] for param, its in pairs if param in unread and len(set(its)) == 1}
 
     def _shard(self, unit: Unit, exact: dict[Tensor, Tensor], unread: dict[Tensor, Stored]) -> None:
-        kinds: dict[tuple[torch.dtype, bool, bool], list[Tensor]] = {}
+        kinds: dict[tuple[torch.dtype, bool, bool, bool], list[Tensor]] = {}
         for param in unit.slots:
-            kind = self.cast.type_in_forward(param), param.requires_grad, is_packed(param)
+            kind = self.cast.type_in_forward(param), param.requires_grad, is_packed(param), param in unit.slicings
             kinds.setdefault(kind, []).append(param)
-        for (dtype, trains, packed), params in kinds.items():
+        for (dtype, trains, packed, sliced), params in kinds.items():
             weights = self._whole_weights(params, dtype, unread)
             shard_flat = partial(self.shard_flat, trains=trains, root=unit.root)
             if packed:
                 flat_param: FlatParam = PackedFlatParam(weights, shard_flat, self.ranks.rank)
+            elif sliced:
+                flat_param = self._shard_sliced([unit.slicings[param] for param in params], weights, dtype)
             else:
                 flat_param = shard_flat([weight.to(dtype) for weight in weights])
             unit.flat_params.append((flat_param, params))
             for index, (param, weight, layout) in enumerate(zip(params, weights, flat_param.layouts, strict=True)):
-                own = unread[param].read(layout.start, layout.stop) if param in unread else layout.take(weight)
+                own = layout.read_own(unread[param].read) if param in unread else layout.take(weight)
                 if param in unread:
                     flat_param.shards()[index].copy_(own)
                 if own.dtype != dtype and self.casting.masters:
                     exact[param] = own.to("cpu", copy=True)
+
+    def _shard_sliced(self, slicings: list[Slicing], weights: list[Tensor], dtype: torch.dtype) -> FlatParam:
+        rank, pairs = self.ranks.rank, zip(slicings, weights, strict=True)
+        own = [its.take(weight, rank % its.slices).reshape(-1).to(dtype, copy=True) for its, weight in pairs]
+        flat_param = self.shard_slices(own)
+        flat_param.layouts = [
+            its.layout(inner.spans, rank) for its, inner in zip(slicings, flat_param.layouts, strict=True)
+        ]
+        return flat_param
 
     def _whole_weights(self, params: list[Tensor], dtype: torch.dtype, unread: dict[Tensor, Stored]) -> list[Tensor]:
         """Flat and on the device: rank 0's values, or zeros where each rank reads its own shard afterwards."""

@@ -87,6 +87,14 @@ class ProcessGroupSettings:
                 groups[purpose, self.timeout] = dist.new_group(backend="gloo", timeout=self.timeout)
         return groups[purpose, self.timeout]
 
+    def subgroup(self, rows: list[list[int]], on_host: bool, one_machine: bool) -> dist.ProcessGroup:
+        """The group of this rank's row. Every rank must ask for the same rows at the same point."""
+        groups, key = _HOST_GROUPS.setdefault(dist.group.WORLD, {}), (repr((rows, on_host)), self.timeout)
+        if key not in groups:
+            with on_loopback(one_machine):
+                groups[key] = dist.new_subgroups_by_enumeration(rows, self.timeout, "gloo" if on_host else None)[0]
+        return groups[key]
+
     def agreement(self, one_machine: bool) -> Agreement:
         """The one of this process, so that whoever enters it compares and helps with everything."""
         group, agreements = self.host_group("guards", one_machine), _AGREEMENTS.setdefault(dist.group.WORLD, {})

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -109,6 +110,7 @@ class EpochLoop(InRun, HoldsSchedulers):
         arguments = "on_train_batch_end", output, batch.data, batch.number
         call._call_callback_hooks(self.trainer, *arguments, monitoring_callbacks=False)
         call._call_lightning_module_hook(self.trainer, *arguments)
+        run.batches.count_once()
         call._call_callback_hooks(self.trainer, *arguments, monitoring_callbacks=True)
         run.logs.end_batch()
         loggers.on_batch_end()
@@ -127,7 +129,7 @@ class EpochLoop(InRun, HoldsSchedulers):
         return False
 
     def _fetch(self, fetcher: _DataFetcher) -> _Batch:
-        fetched = next(fetcher)
+        fetched = self._run.batches.fetch(partial(next, fetcher), self._run.loaders.deals_training_data)
         self.batch_progress.is_last_batch = fetcher.done
         if isinstance(fetcher, _DataLoaderIterDataFetcher):
             return self._latest_batch(fetcher)
@@ -175,6 +177,7 @@ class EpochLoop(InRun, HoldsSchedulers):
     def _end_step(self) -> None:
         self.batch_progress.increment_processed()
         self._run.logs.end_step()
+        self._run.batches.count_once()
         self._position.after_step()
 
     def _step_schedulers(self) -> None:

@@ -21,6 +21,7 @@ from stoke_lightning.distributed.agreement import Agreement, Request, RequestKin
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.groups import repeats_its_leader
 
 # The number of a loop's collection of results, and the key in it.
 Key = tuple[int, str]
@@ -116,15 +117,19 @@ class RankLogs(Logs):
             original(name, value, batch_size)
             return
         sync._fn = sync.no_op
+        repeats = result.is_tensor and repeats_its_leader(self._trainer)
+        before = {name: getattr(result, name).clone() for name in result._defaults} if repeats else {}
         original(name, value, batch_size)
         if meta.on_step and sync.should and result.is_tensor:
-            self._steps[key] = self._batch, result._forward_cache.detach()
+            own = result._forward_cache.detach()
+            self._steps[key] = self._batch, torch.zeros_like(own) if repeats and meta.is_sum_reduction else own
             self._new_steps.add(key)
             if not self._in_step:
                 self._ask_for_steps()
         # What is collected from batches describes one rank's data. Other values may be those of all ranks already.
         from_batches = self._trainer._logger_connector._first_loop_iter is not None
         if meta.on_epoch and (from_batches or sync.should or not result.is_tensor):
+            vars(result).update(before)
             self._epochs.add(key)
             self._new_epochs.add(key)
 

@@ -12,6 +12,7 @@ from stoke_lightning.data.cursor import Cursor, State, StatefulCursor, warn_inex
 from stoke_lightning.data.hugging_face import resumes_wrongly
 from stoke_lightning.data.indexed import IndexedCursor, is_indexed
 from stoke_lightning.trainer.patches import setting
+from stoke_lightning.trainer.ranks.groups import data_place
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -29,7 +30,7 @@ class Feed:
         self._loop, self._device, self._built = trainer.fit_loop, trainer.strategy.root_device, built
         assert self._loop._combined_loader is not None
         self._combined = self._loop._combined_loader
-        self._cursors = [_cursor_for(loader, trainer.world_size) for loader in self._combined.flattened]
+        self._cursors = [_cursor_for(loader, data_place(trainer)[1]) for loader in self._combined.flattened]
         self._wait(waiting)
         # The epoch that the open iterator serves.
         self._epoch: int | None = None

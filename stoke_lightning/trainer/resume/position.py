@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stoke_lightning.checkpoint.random_state import collect_random_state
 from stoke_lightning.trainer.loaders import Loaders, default_seed
+from stoke_lightning.trainer.ranks.groups import ranks_per_batch
 from stoke_lightning.trainer.ranks.logs import Logs
 from stoke_lightning.trainer.resume.collected import Collected
 from stoke_lightning.trainer.resume.feed import Feed
@@ -94,6 +95,7 @@ class Position:
             "all_batches": batches.total.ready,
             "last_batch": last_batch,
             "logged_steps": self._epoch._batches_that_stepped,
+            "ranks_per_batch": ranks_per_batch(trainer),
             "accumulate": trainer.accumulate_grad_batches,
             "random": collect_random_state(trainer.strategy.root_device),
             "feed": self.feed.state(None if last_batch else epoch),

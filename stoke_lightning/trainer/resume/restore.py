@@ -15,6 +15,7 @@ from stoke_lightning.checkpoint.random_state import collect_random_state, restor
 from stoke_lightning.checkpoint.section import section_to_read
 from stoke_lightning.trainer.internals import callbacks_of
 from stoke_lightning.trainer.patches import Patch, setting
+from stoke_lightning.trainer.ranks.groups import data_place
 from stoke_lightning.trainer.ranks.logs import Logs
 from stoke_lightning.trainer.resume.collected import Collected
 from stoke_lightning.trainer.resume.feed import Feed
@@ -56,8 +57,10 @@ class Resume:
     def __init__(self, trainer: Trainer, snapshots: list[Snapshot], collected: Collected) -> None:
         self._trainer, self._fit, self._epoch = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._device = trainer.strategy.root_device
-        same_ranks = len(snapshots) == trainer.world_size
-        self.snapshot, self._first = dict(snapshots[trainer.global_rank if same_ranks else 0]), snapshots[0]
+        # The ranks that trained on one batch have the same position.
+        leaders, (part, parts) = snapshots[:: snapshots[0].get("ranks_per_batch", 1)], data_place(trainer)
+        same_ranks = len(leaders) == parts
+        self.snapshot, self._first = dict(leaders[part if same_ranks else 0]), snapshots[0]
         if not same_ranks or "random" not in self.snapshot:  # no rank goes on with a saved rank's stream
             self.snapshot["random"] = collect_random_state(self._device)
         self._collected, self._stops = collected, False

@@ -128,6 +128,22 @@ class Group(dist.ProcessGroup):
 
     all_gather_single, reduce_scatter_single = _allgather_base, _reduce_scatter_base
 
+    def alltoall_base(self, output, tensor, received, sent, options=None):
+        """Each rank's rows are padded to the largest part that any rank sends or gets."""
+        width, parts = max(*received, *sent), tensor.split(list(sent))
+        with self.on_own_stream([tensor]):
+            padded = tensor.new_zeros(self.size(), width, *tensor.shape[1:])
+            for row, part in zip(padded, parts, strict=True):
+                row[: len(part)] = part
+
+        def own(rows):
+            theirs = rows.view(self.size(), *padded.shape)[:, self.rank()]
+            return [torch.cat([part[:count] for part, count in zip(theirs, received, strict=True)])]
+
+        return self.run([padded], [output], own)
+
+    all_to_all_single = alltoall_base
+
     def barrier(self, opts=None):
         work = self.allreduce([torch.zeros(1, device=self.stream.device)])
         work.wait()

@@ -1,0 +1,67 @@
+"""The `forward` of a block whose work the ranks of a group share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from stoke_lightning.distributed.mesh import Mesh
+from stoke_lightning.engines.mesh.attention import SplitAttention
+from stoke_lightning.engines.mesh.linear import SlicedLayers, Slices
+from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts, own_random_numbers
+from stoke_lightning.engines.mesh.styles import Style
+from stoke_lightning.utils.overrides import overriding
+
+
+class Forward:
+    """Stands in front of a module's `forward`, which it gets first. A copy of the module has only that."""
+
+    def __init__(self, function: Callable[..., Any], original: Callable[..., Any]) -> None:
+        update_wrapper(self, original, updated=())  # some callers inspect the signature of `forward`
+        self._function, self._original = torch.compiler.disable(function, recursive=False), original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return partial, (self._original,)
+
+
+def replace_forward(module: nn.Module, function: Callable[..., Any], until: ExitStack) -> None:
+    until.enter_context(overriding(module, forward=Forward(function, module.forward)))
+
+
+class SplitBlock:
+    def __init__(self, mesh: Mesh, device: torch.device, slices: Slices, *, recomputes: bool = False) -> None:
+        self._mesh, self._device, self._recomputes = mesh, device, recomputes
+        self._layers = SlicedLayers(mesh.tensor, slices)
+
+    def slice_layers(self, styles: Mapping[nn.Module, Style], until: ExitStack) -> None:
+        def sliced(layer: nn.Module, style: Style) -> Callable[..., Any]:
+            return lambda original, input: self._layers.forward(layer, style, original, input)
+
+        for layer, style in styles.items():
+            replace_forward(layer, sliced(layer, style), until)
+
+    def call(self, forward: Callable[..., Any], arguments: Arguments, cuts: Cuts | None) -> Any:
+        """Without `cuts`, every rank has the whole sequence."""
+        if cuts is None:
+            return arguments.call(self.on_parts(forward, None), {})
+        return call_in_parts(self._mesh.context, cuts, arguments, partial(self.on_parts, forward))
+
+    def on_parts(self, forward: Callable[..., Any], sizes: Sequence[int] | None) -> Callable[..., Any]:
+        """Checkpointing lies within the split, so that a rank keeps only its part of the input."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                stack.callback(self._layers.forget)
+                if sizes is not None:
+                    stack.enter_context(own_random_numbers(self._mesh.context, self._device))
+                    stack.enter_context(SplitAttention(self._mesh.context, sizes))
+                return forward(*args, **kwargs)
+
+        return partial(checkpoint, run, use_reentrant=False) if self._recomputes else run

@@ -1,0 +1,113 @@
+"""With tensor or context parallelism, a group of ranks trains on one batch, which must count once.
+
+The first rank of the group leads: the others take its batch and random state, and what they add to a metric is undone.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_mean
+
+from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
+from stoke_lightning.data.digests import quick_digest
+from stoke_lightning.distributed.agreement import Agreement
+from stoke_lightning.distributed.mesh import Axis
+from stoke_lightning.trainer.patches import Patch
+
+
+def ranks_per_batch(trainer: Trainer) -> int:
+    return getattr(trainer.strategy, "ranks_per_batch", 1)
+
+
+def data_place(trainer: Trainer) -> tuple[int, int]:
+    """Which of how many parts of the training data this rank reads."""
+    each = ranks_per_batch(trainer)
+    return trainer.global_rank // each, trainer.world_size // each
+
+
+def repeats_its_leader(trainer: Trainer) -> bool:
+    return trainer.training and trainer.global_rank % ranks_per_batch(trainer) > 0
+
+
+class Batches:
+    """What the training loop tells. Without a mesh, each rank has its own."""
+
+    def fetch(self, fetch: Callable[[], Any], is_dealt_by_us: bool) -> Any:
+        """`is_dealt_by_us`: whether the ranks of a group are known to read the same samples."""
+        return fetch()
+
+    def count_once(self) -> None:
+        """Before a checkpoint may hold the metrics."""
+
+
+class SharedBatches(Batches):
+    def __init__(self, trainer: Trainer, axis: Axis, agreement: Agreement, until: ExitStack) -> None:
+        """`axis` has a gloo group."""
+        self._trainer, self._axis, self._agreement = trainer, axis, agreement
+        # By `id`, since metrics overload `==`: each that training has changed, and its state before that.
+        self._before: dict[int, tuple[Metric, dict[str, Any]]] = {}
+        if axis.place:
+            Patch.CHANGE_METRIC.on_class(self._note_change, until)
+            Patch.SYNC_METRIC.on_class(self._before_sync, until)
+            until.callback(self.count_once)
+
+    def fetch(self, fetch: Callable[[], Any], is_dealt_by_us: bool) -> Any:
+        """The batches may differ by random augmentation, and the random state by code that only one rank has run."""
+        try:
+            batch = [fetch()]
+        except StopIteration:
+            batch = []
+        device, group = self._trainer.strategy.root_device, self._axis.group
+        state = collect_random_state(device)
+        self._agreement.agree_on("the comparison of a group's batches")  # another rank may need this one first
+        own = torch.tensor([len(batch), quick_digest(batch), quick_digest(state)], device="cpu")
+        extremes = torch.stack([own, -own])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+        lengths_differ, batches_differ, states_differ = extremes.sum(0).tolist()
+        if lengths_differ or (batches_differ and not is_dealt_by_us):
+            raise RuntimeError(
+                "The ranks of a tensor or context group got different training batches, and they must work on the same "
+                "one. Leave the split to the Trainer, or split the data in `train_dataloader` by the `rank` and "
+                "`num_replicas` of `trainer.distributed_sampler_kwargs`, with one seed on all ranks."
+            )
+        if batches_differ or states_differ:
+            sent = [(batch if batches_differ else None, state)]
+            dist.broadcast_object_list(sent, group=group, group_src=0)
+            batch = sent[0][0] or batch
+            restore_random_state(sent[0][1], device)
+        if not batch:
+            raise StopIteration
+        return batch[0]
+
+    def _note_change(self, original: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
+        """An update and a reset both set the count before they touch the state."""
+        if name == "_update_count" and "_defaults" in vars(metric) and not isinstance(metric, _ResultMetric):
+            if not self._trainer.training:
+                self._undo(metric)
+            elif metric.sync_on_compute and id(metric) not in self._before:
+                # A mean over ranks is right with repeats, and would be wrong with zeros.
+                states = {
+                    key: getattr(metric, key) for key, how in metric._reductions.items() if how is not dim_zero_mean
+                }
+                kept = {key: [*its] if isinstance(its, list) else its.clone() for key, its in states.items()}
+                self._before[id(metric)] = metric, kept
+        original(metric, name, value)
+
+    def _before_sync(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("should_sync", True):  # `forward` computes the batch's value without
+            self._undo(metric)
+        original(metric, *args, **kwargs)
+
+    def _undo(self, metric: Metric) -> None:
+        if id(metric) in self._before:
+            vars(metric).update(self._before.pop(id(metric))[1])
+
+    def count_once(self) -> None:
+        for metric, _ in [*self._before.values()]:
+            self._undo(metric)
