@@ -116,14 +116,8 @@ class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):
         if self.ranks_per_batch == 1:
             return super().recomputed_blocks(module)
         chosen = [] if isinstance(self.activation_checkpointing, bool) else super().recomputed_blocks(module)
-        blocks = self.plan_for(module).blocks
-        others = [each for each in chosen if each not in blocks]
-        if others and self.context_parallel > 1:
-            raise ValueError(
-                f"With context_parallel, activation checkpointing takes whole units, and {type(others[0]).__name__} is "
-                "none. Pass activation_checkpointing=True."
-            )
-        return others
+        plan = self.plan_for(module)  # a sliced linear layer keeps only its input in any case
+        return [each for each in chosen if each not in plan.blocks and each not in plan.styles]
 
     def unit_options(self, module: LightningModule) -> UnitOptions:
         if self.ranks_per_batch == 1:

@@ -1,6 +1,7 @@
 """Every mesh trains as one plain process does."""
 
 import pytest
+from torch import nn
 
 from tests.support.models.decoders import Case
 from tests.support.runs.mesh import BOTH, CONTEXT, DATA_CONTEXT, DATA_TENSOR, MESHED, TENSOR, Grid, fit_on
@@ -50,8 +51,9 @@ def test_clipping_accumulation_and_optimizers(ranks, strategy, case):
         ("stoke_fsdp", DATA_TENSOR, {"shard_group_size": 1}),
         ("stoke_fsdp", DATA_CONTEXT, {"shard_group_size": 2}),
         ("stoke_fsdp", BOTH, {"activation_checkpointing": True}),
+        ("stoke_fsdp", BOTH, {"activation_checkpointing_policy": {nn.Linear, nn.LayerNorm}}),
         ("stoke_fsdp", BOTH, {"cpu_offload": True, "reshard_after_forward": False}),
-        ("stoke_fsdp", TENSOR, {"units": "blocks.*", "no_sync": True}),
+        ("stoke_fsdp", TENSOR, {"units": "net.blocks.*", "no_sync": True}),
         ("stoke_ddp", DATA_TENSOR, {"no_sync": True}),
         ("stoke_ddp", TENSOR, {"tensor_plan": {"qkv": "column_gather", "out": "row_split"}}),
     ],

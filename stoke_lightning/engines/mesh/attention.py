@@ -3,17 +3,21 @@
 Attention so sees the whole sequence and the whole mask, which makes padding and packed sequences right as they are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint as checkpoints
 
 from stoke_lightning.distributed.mesh import Axis
 from stoke_lightning.engines.mesh.collectives import Exchange, Join, Share
 from stoke_lightning.engines.mesh.plan import listed_divisors
+from stoke_lightning.utils.overrides import overriding
 
 
 def in_reentrant_checkpoint() -> bool:
@@ -45,7 +49,26 @@ class SplitAttention(TorchFunctionMode):
         """`sizes`: each rank's number of positions."""
         super().__init__()
         self._axis, self._sizes, self._own = axis, sizes, sizes[axis.place]
-        self._is_reentrant = in_reentrant_checkpoint()
+        self._is_active = self._is_recomputed = False
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A checkpoint that starts within it applies it again in backward. torch has no hook for that."""
+        recorder, reentrant = checkpoints._checkpoint_without_reentrant_generator, checkpoints.CheckpointFunction.apply
+        replaced = {
+            "_checkpoint_without_reentrant_generator": lambda f, *a, **k: recorder(self._again(f), *a, **k),
+            "CheckpointFunction": SimpleNamespace(apply=lambda f, *args: reentrant(self._again(f), *args)),
+        }
+        state = overriding(self, _is_active=True, _is_recomputed=in_reentrant_checkpoint())
+        with self, state, overriding(checkpoints, **replaced):
+            yield
+
+    def _again(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with overriding(self, _is_recomputed=True) if self._is_active else self.applied():
+                return function(*args, **kwargs)
+
+        return run
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.scaled_dot_product_attention:
@@ -55,8 +78,11 @@ class SplitAttention(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _check(self, query: Tensor, key: Tensor, dims: int, dim: int) -> None:
-        if in_reentrant_checkpoint() and not self._is_reentrant:  # backward would run it again, outside this mode
-            raise RuntimeError("With context parallelism, checkpoint the activations of whole blocks, not of parts.")
+        if in_reentrant_checkpoint() and not self._is_recomputed:  # backward may run it again, outside this mode
+            raise RuntimeError(
+                "Context parallelism cannot follow attention within an autograd function. To checkpoint activations, "
+                "use `torch.utils.checkpoint.checkpoint`."
+            )
         if query.ndim != dims or query.shape[dim] != self._own or key.shape[dim] != self._own:
             raise RuntimeError(
                 f"Context parallelism needs self-attention over a block's own {self._own} positions, and attention got "

@@ -61,7 +61,7 @@ class SplitBlock:
                 stack.callback(self._layers.forget)
                 if sizes is not None:
                     stack.enter_context(own_random_numbers(self._mesh.context, self._device))
-                    stack.enter_context(SplitAttention(self._mesh.context, sizes))
+                    stack.enter_context(SplitAttention(self._mesh.context, sizes).applied())
                 return forward(*args, **kwargs)
 
         return partial(checkpoint, run, use_reentrant=False) if self._recomputes else run

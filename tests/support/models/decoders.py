@@ -21,7 +21,7 @@ class Block(nn.Module):
 
     def __init__(self, dropout=0.0):
         super().__init__()
-        self.first, self.second, self.of_heads = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), nn.RMSNorm(HEAD)
+        self.first, self.second, self.of_heads = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), nn.LayerNorm(HEAD, bias=False)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH)
         self.dropout = nn.Dropout(dropout)
@@ -89,7 +89,7 @@ def with_lora():
 
 def recomputing(use_reentrant):
     net = of_transformers("Llama", use_cache=False)
-    net.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    net.activation_checkpointing_enable({"use_reentrant": use_reentrant})
     return net
 
 
@@ -132,6 +132,10 @@ def mean_loss(net, batch):
     return losses.sum() / count
 
 
+def _call_cast(net, dtype, **batch):
+    return torch.func.functional_call(net, {name: param.to(dtype) for name, param in net.named_parameters()}, (), batch)
+
+
 @dataclass(frozen=True)
 class Case:
     net: str = "plain"
@@ -152,12 +156,15 @@ class Case:
     def data(self):
         return samples(self.steps * self.accumulate * GLOBAL_BATCH, packed=self.net == "packed")
 
-    def reference(self, loss_of=mean_loss, before_step=None, after_step=None):
+    def reference(self, loss_of=mean_loss, before_step=None, after_step=None, parts=1, autocast=None, masters=None):
+        """The last three are as in `oracle.train`, but that a batch is never split."""
         net = self.make_net()
         optimizer, start = self.make_optimizer(net), snapshot(net)
-        result = between(start, {})
+        result = between(start, {}, partial(self.reference, loss_of, before_step, after_step))
         for batch in torch.utils.data.DataLoader(self.data(), GLOBAL_BATCH * self.accumulate):
-            loss_of(net, batch).backward()
+            with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                loss = loss_of(partial(_call_cast, net, masters) if masters else net, batch)
+            loss.backward()
             if before_step:
                 before_step(net)
             if self.clip:
