@@ -61,7 +61,7 @@ def test_the_table_and_the_log(tmp_path):
     assert count("stoke_single", Line, ParameterCount(table=True), "stoke_apex_o2", logger=logger)[2][:3] == [
         "Name          Shape    Device  Type     Trainable",
         "layer.weight  (2, 32)  cpu     float16  yes",
-        "layer.bias    (2,)     cpu     float16  no",
+        "layer.bias    (2,)     cpu     float32  no",  # a frozen weight keeps its type
     ]
     assert [logged(logger.log_dir, f"parameters/{key}") for key in ("total", "trainable")] == [{0: 66}, {0: 64}]
 

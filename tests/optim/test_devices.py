@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.turns import Turns
-from stoke_lightning.modules.casting import Casting
+from stoke_lightning.modules.casting import Casting, CastModule
 from stoke_lightning.optim import norms
 from stoke_lightning.optim.scaler import LossScaler
 from stoke_lightning.sharding.layout import Replicated
@@ -39,8 +39,9 @@ def test_unscaling_and_clipping_reach_every_device():
             param = nn.Parameter(torch.ones(3, device=f"cuda:{index}"), requires_grad=False)
             param.grad = torch.ones_like(param)
             shards.append(Shard("weight", param.shape, param.dtype, param, param, param, Replicated(3)))
+        cast = CastModule(nn.Module(), Casting())
         view, scaler = (
-            ShardView(shards, Ledger(Ranks(HOME), Turns(None), None), Casting(), whole_gradients=True),
+            ShardView(shards, Ledger(Ranks(HOME), Turns(None), None), cast, whole_gradients=True),
             LossScaler(),
         )
         scaler.to(HOME)

@@ -228,5 +228,6 @@ def unfreeze(net, optimizer, batch):
 
 
 def test_an_fp32_weight_that_is_unfrozen_stays_out_of_half_precision_buckets(run):
-    states = run(fit, "stoke_oss_sddp", "stoke_apex_o2", model=Unfreezes, settings={"reduce_buffer_size": 2**20})
+    with pytest.warns(UserWarning, match="1 parameters were unfrozen"):
+        states = run(fit, "stoke_oss_sddp", "stoke_apex_o2", model=Unfreezes, settings={"reduce_buffer_size": 2**20})
     assert_matches(train(Recipe(), before_batch=unfreeze), states, "stoke_apex_o2")

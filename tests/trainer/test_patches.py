@@ -55,6 +55,7 @@ def test_nothing_else_patches_lightning():
         "trainer/patches.py",
         "trainer/parts.py",  # the user's metrics
         "cli/config.py",  # jsonargparse
+        "engines/oss/sharded_ddp.py",  # FairScale
         "engines/xla/normalising.py",  # torch
     }
 
