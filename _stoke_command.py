@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,6 +28,22 @@ def _above_zero(kind: Callable[[str], float], text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number above 0")
+
+
+def _mesh(text: str) -> tuple[int, int]:
+    parts = [
+        re.fullmatch(r"(tensor|context)(?:_parallel)?=([1-9]\d{0,5})", part.strip()) for part in text.lower().split(",")
+    ]
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) != len(parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh such as tensor=2 or tensor=2,context=4")
+    return sizes.get("tensor", 1), sizes.get("context", 1)
+
+
+def _bytes(text: str) -> float:
+    if not (found := re.fullmatch(r"(.+?)\s*([mgt])(i?)b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 512MiB")
+    return float(_above_zero(float, found[1]) * (1024 if found[3] else 1000) ** ("mgt".index(found[2]) + 2))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,10 +88,18 @@ def _parser() -> argparse.ArgumentParser:
     compare = add("compare", "time your model under each strategy and precision", config=True)
     compare.add_argument("--strategies", nargs="+", metavar="NAME", help="default: all that can run here")
     compare.add_argument("--precisions", nargs="+", metavar="NAME", help="default: one name of each kind")
+    compare.add_argument(
+        "--meshes", nargs="+", type=_mesh, metavar="MESH", help="also time these, as in tensor=2 tensor=2,context=2"
+    )
     compare.add_argument("--steps", type=count, default=10, help="optimizer steps to time (default: 10)")
     compare.add_argument("--plot", metavar="FILE", help="draw speed against memory, as .svg, .png or .pdf")
     for command in (verify, compare):
         command.add_argument("--timeout", type=amount, default=600, help="seconds for each run (default: 600)")
+
+    plan = add("plan", "rank strategies and meshes by their memory and traffic, without running them", config=True)
+    plan.add_argument("--devices", type=count, required=True, help="the ranks of the whole job")
+    plan.add_argument("--memory", type=_bytes, required=True, help="for tensors on each device, as in 80GB")
+    plan.add_argument("--devices_per_node", "--devices-per-node", type=count, default=8, help="default: 8")
 
     inspect = add("inspect", "describe a checkpoint without loading its tensors")
     export = add("export", "write a checkpoint as safetensors, as a peft adapter, or as a single file")

@@ -16,7 +16,7 @@ from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.text import print_table, printable
 from stoke_lightning.cli.trials.plot import Point, draw
 from stoke_lightning.cli.trials.processes import Failed, on_ranks
-from stoke_lightning.cli.trials.trial import Trial
+from stoke_lightning.cli.trials.trial import MESH_CLASSES, Trial
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import suggest
@@ -27,6 +27,7 @@ _KINDS = ["32-true", "stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_deepspee
 _WARM_UP_STEPS = 2
 # Timings that are closer than this do not tell pairs apart.
 _AS_FAST = 0.95
+_AXES = "tensor_parallel", "context_parallel"
 
 
 def run(options: Namespace, config_arguments: list[str]) -> int:
@@ -41,32 +42,45 @@ def run(options: Namespace, config_arguments: list[str]) -> int:
         trainer = trial.plan(job, Path(scratch))
         device, own = trainer.strategy.root_device, job.trainer_arguments()["strategy"]
         one_device = [device.index] if device.type == "cuda" else 1
-        pairs = list(product(strategies or [name for name in STRATEGIES if not obstacle(name, device)], precisions))
-        for number, (strategy, precision) in enumerate(pairs, start=1):
-            print(f"[{number}/{len(pairs)}] {strategy} {precision}", file=sys.stderr, flush=True)
+        names = strategies or [name for name in STRATEGIES if not obstacle(name, device)]
+        if options.meshes and not MESH_CLASSES.keys() & names:
+            raise Mistake(f"--meshes needs one of {', '.join(MESH_CLASSES)} among --strategies.")
+        meshes = {
+            name: [None] if name not in MESH_CLASSES or not options.meshes else [(1, 1), *options.meshes]
+            for name in names
+        }
+        pairs = [(name, mesh, its) for name in names for mesh, its in product(dict.fromkeys(meshes[name]), precisions)]
+        for number, (strategy, mesh, precision) in enumerate(pairs, start=1):
+            label = strategy + "".join(
+                f" {axis}={size}" for axis, size in zip(_AXES, mesh or (), strict=False) if size > 1
+            )
+            print(f"[{number}/{len(pairs)}] {label} {precision}", file=sys.stderr, flush=True)
             try:
                 if reason := REFUSED_PAIRS.get((strategy, precision)) or obstacle(strategy, device):
                     raise Failed(reason)
                 size = trainer.world_size if isinstance(STRATEGIES[strategy](), DistributedStrategy) else 1
+                is_own = mesh is None and getattr(own, "strategy_name", None) == strategy  # which has its settings
                 pair = replace(
                     trial,
-                    strategy=None if getattr(own, "strategy_name", None) == strategy else strategy,  # with its settings
+                    strategy=None if is_own else strategy,
+                    mesh=mesh,
                     precision=precision,
                     devices=one_device if strategy == "stoke_single" else None,
                 )
                 results = on_ranks(size, options.timeout, Path(scratch, str(number)), _measure, pair)
             except Failed as failure:
-                rows.append([strategy, precision, "-", "-", f"failed: {' '.join(str(failure).split())[:200]}"])
+                rows.append([label, precision, "-", "-", f"failed: {' '.join(str(failure).split())[:200]}"])
                 continue
             rate, peak = results[0][0], max(peak for _, peak in results)
-            rows.append([strategy, precision, f"{rate:.1f}", f"{peak:.0f}", ""])
-            points.append(Point(f"{strategy} {precision}", peak, rate))
+            rows.append([label, precision, f"{rate:.1f}", f"{peak:.0f}", ""])
+            points.append(Point(f"{label} {precision}", peak, rate))
     memory = "CUDA" if device.type == "cuda" else "resident"
     print_table([["strategy", "precision", "samples/s", f"peak {memory} MiB", ""], *rows])
     if not points:
         raise Mistake("No pair ran. `stoke fit --dry_run` shows the whole error.")
-    strategy, precision = recommend(points).name.split()
-    print(f"\nRecommended: --trainer.strategy {strategy} --trainer.precision {precision}")
+    strategy, *sizes, precision = recommend(points).name.split()
+    settings = [MESH_CLASSES[strategy], *(f"--trainer.strategy.{size}" for size in sizes)] if sizes else [strategy]
+    print(f"\nRecommended: --trainer.strategy {' '.join(settings)} --trainer.precision {precision}")
     print(f"It takes the least memory of those within {1 - _AS_FAST:.0%} of the fastest. Check it with `stoke verify`.")
     if options.plot is not None:
         title = f"{job.config['model']['class_path']}, {trainer.world_size} {device.type} device(s)"

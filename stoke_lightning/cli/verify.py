@@ -15,6 +15,7 @@ from stoke_lightning.cli.trials.processes import Failed, on_ranks
 from stoke_lightning.cli.trials.recording import record
 from stoke_lightning.cli.trials.reference import replay, replay_rounded
 from stoke_lightning.cli.trials.trial import Trial
+from stoke_lightning.trainer.ranks.groups import ranks_per_batch
 
 # For each parameter, what `replay` has measured.
 Distances = dict[str, dict[str, float]]
@@ -57,7 +58,7 @@ def run(options: Namespace, config_arguments: list[str]) -> int:
             reference = replace(plain, precision=name if name.endswith("-true") else "32-true")
             try:
                 notes = on_ranks(size, options.timeout, folder, record, checked)[0]
-                recording = folder, size, notes
+                recording = folder, size // ranks_per_batch(trainer), notes
                 if half and not options.tolerance:
                     rounded, autocast = _other_side(reference, trainer.precision, half)
                     try:

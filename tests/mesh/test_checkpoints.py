@@ -38,7 +38,9 @@ def test_it_holds_whole_tensors_and_resumes_on_any_mesh(ranks, strategy, format,
     reference, first = CASE.reference(), tmp_path / "step=1.ckpt"
     saved = reading.open_checkpoint(tmp_path / "step=3.ckpt").content
     assert_identical(end, net_state(saved))
-    torch.testing.assert_close(saved["optimizer_states"][0]["state"], reference.optimizer["state"], atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        saved["optimizer_states"][0]["state"], reference.optimizer["state"], atol=1e-5, rtol=1e-3
+    )
     assert_identical(end, *ranks(4)(resume, strategy, DATA_TENSOR, CASE, first))
     for other, grid in (("stoke_fsdp", BOTH), ("stoke_ddp", TENSOR), ("stoke_oss_sddp", Grid(data=2))):
         assert_matches(reference, ranks(grid.size)(resume, other, grid, CASE, first))

@@ -104,7 +104,12 @@ def refusal(grid, net, settings):
 @pytest.mark.parametrize(
     ("grid", "net", "settings", "message"),
     [
-        (TENSOR, "heads", {}, "'net.blocks.0' cannot be split with tensor_parallel=2 and context_parallel=1. Its result"),
+        (
+            TENSOR,
+            "heads",
+            {},
+            "'net.blocks.0' cannot be split with tensor_parallel=2 and context_parallel=1. Its result",
+        ),
         (TENSOR, "plain", {"tensor_plan": PLAN | {"blocks.*.qkv": "column"}}, "Its result differs"),
         (TENSOR, "plain", {"tensor_plan": {"up": "column"}}, "'column' layers must lead to 'row' layers"),
         (CONTEXT, "positions", {}, "Its result differs when it is split. With context_parallel"),

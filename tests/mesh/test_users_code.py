@@ -68,7 +68,9 @@ def with_gradient_penalty(net, batch):
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         loss = mean_loss(net, batch)
     weights = net.embedding.weight, net.blocks[0].down.weight
-    return loss + sum(grad.square().sum() for grad in torch.autograd.grad(loss, weights[: net.count], create_graph=True))
+    return loss + sum(
+        grad.square().sum() for grad in torch.autograd.grad(loss, weights[: net.count], create_graph=True)
+    )
 
 
 class SecondOrder(LanguageModel):
@@ -243,7 +245,11 @@ def test_data_that_is_split_within_a_group_is_refused(ranks):
 class Logs(LanguageModel):
     def __init__(self, case, grid):
         super().__init__(case, grid)
-        self.tokens, self.firsts, self.judged = torchmetrics.SumMetric(), torchmetrics.CatMetric(), torchmetrics.SumMetric()
+        self.tokens, self.firsts, self.judged = (
+            torchmetrics.SumMetric(),
+            torchmetrics.CatMetric(),
+            torchmetrics.SumMetric(),
+        )
         self.noted = []
 
     def training_step(self, batch):

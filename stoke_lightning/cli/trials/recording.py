@@ -13,6 +13,7 @@ from stoke_lightning.callbacks.base import StokeCallback
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.trials.trial import Trial
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.ranks.groups import data_place, ranks_per_batch
 from stoke_lightning.whole_model.weights import full_weights
 
 
@@ -61,5 +62,6 @@ def record(folder: Path, trial: Trial) -> dict[str, Any]:
     trial.fit(job, trainer)
     if not recorder.epochs:
         raise Mistake("The run took no step: the training loader has no batch.")
-    (folder / f"batches{trainer.global_rank}").write_bytes(pickle.dumps(list(recorder.epochs.values())))
+    if trainer.global_rank % ranks_per_batch(trainer) == 0:
+        (folder / f"batches{data_place(trainer)[0]}").write_bytes(pickle.dumps(list(recorder.epochs.values())))
     return {"skipped": recorder.skipped, "length": trainer.num_training_batches}

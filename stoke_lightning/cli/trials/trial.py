@@ -27,6 +27,12 @@ _QUIET = {
     **{"limit_val_batches": 0, "num_sanity_val_steps": 0, "num_nodes": 1, "max_epochs": -1, "barebones": False},
 }
 _LAUNCH = {"start_method": "popen", "init_method": None, "main_address": None, "main_port": None}
+MESH_CLASSES = {"stoke_ddp": "stoke_lightning.StokeDDPStrategy", "stoke_fsdp": "stoke_lightning.StokeFSDPStrategy"}
+
+
+def tensor_plan_of(job: Job) -> dict[str, str] | None:
+    strategy = job.config["trainer"]["strategy"]
+    return strategy.get("init_args.tensor_plan") if isinstance(strategy, Namespace) else None
 
 
 class _WithoutValidation(Callback):
@@ -45,6 +51,9 @@ class Trial:
     precision: str | None = None
     devices: Any = None
     timed: bool = False
+    # The sizes of a tensor and a context group, for the `strategy`.
+    mesh: tuple[int, int] | None = None
+    on_host: bool = False
 
     def parse(self) -> Job:
         job = Job("fit", ["--seed_everything=0", *self.arguments])
@@ -54,15 +63,28 @@ class Trial:
         trainer["logger"] = False
         if isinstance(strategy := trainer["strategy"], Namespace) and (settings := strategy.get("init_args")):
             settings.update(Namespace({key: value for key, value in _LAUNCH.items() if key in settings}))
+        if self.mesh is not None:
+            trainer["strategy"] = self._on_mesh(job, *self.mesh)
         return job
+
+    def _on_mesh(self, job: Job, tensor: int, context: int) -> Namespace:
+        """The config's settings stay if they are this strategy's."""
+        given, path = job.config["trainer"]["strategy"], MESH_CLASSES[str(self.strategy)]
+        is_same = isinstance(given, Namespace) and given["class_path"].rpartition(".")[2] == path.rpartition(".")[2]
+        settings = given["init_args"].clone() if is_same else Namespace()
+        settings["tensor_parallel"], settings["context_parallel"] = tensor, context
+        settings["tensor_plan"] = tensor_plan_of(job) if tensor > 1 else None
+        return Namespace(class_path=path, init_args=settings)
 
     def trainer(self, job: Job, folder: Path, *added: Callback) -> Trainer:
         given = job.trainer_arguments()
         plugins = [p for p in given["plugins"] if not isinstance(p, ClusterEnvironment)]
         if self.precision is not None:
             given["precision"], plugins = self.precision, [p for p in plugins if not isinstance(p, Precision)]
-        if self.strategy is not None:
+        if self.strategy is not None and self.mesh is None:
             given["strategy"] = self.strategy
+        if self.on_host:
+            given["accelerator"] = "cpu"
         if self.devices is not None:
             given["devices"] = self.devices
         if self.strategy in ("auto", "stoke_single"):  # one device sees the whole batch

@@ -21,7 +21,11 @@ class Block(nn.Module):
 
     def __init__(self, dropout=0.0):
         super().__init__()
-        self.first, self.second, self.of_heads = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH), nn.LayerNorm(HEAD, bias=False)
+        self.first, self.second, self.of_heads = (
+            nn.LayerNorm(WIDTH),
+            nn.LayerNorm(WIDTH),
+            nn.LayerNorm(HEAD, bias=False),
+        )
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH)
         self.dropout = nn.Dropout(dropout)
