@@ -10,7 +10,7 @@ PROJECTS_ENV := .venv-projects
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
+.PHONY: bench-mesh test-mesh test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
 
 setup: $(READY)
 
@@ -128,6 +128,9 @@ test-projects: $(PROJECTS_ENV)/.ready
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)
 
+test-mesh: $(READY)
+	$(BIN)/pytest --all-variants tests/mesh $(ARGS)
+
 test-device: $(READY)
 	SIMULATED_DEVICE=1 $(BIN)/pytest -n 2 tests/gpu --require-gpu $(ARGS)
 
@@ -173,6 +176,9 @@ bench-callbacks: $(READY)
 
 bench-shares: horovod
 	$(BIN)/python benchmarks/shares.py $(ARGS)
+
+bench-mesh: $(READY)
+	$(BIN)/python benchmarks/mesh.py $(ARGS)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python benchmarks/checkpoints.py $(ARGS)

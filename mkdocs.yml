@@ -55,6 +55,7 @@ nav:
       - strategies.md
       - precisions.md
       - sharding.md
+      - mesh.md
       - your-code.md
       - finetuning.md
       - uneven.md

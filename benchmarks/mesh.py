@@ -5,6 +5,7 @@ The peak is the fullest rank's resident size, less that after a run of a tiny mo
 
 import argparse
 import gc
+import logging
 import os
 import statistics
 import time
@@ -65,6 +66,8 @@ class WithTorchsPlan(Llama):
 
 def strategy_of(name, tensor=1, context=1, recomputes=False):
     settings = {"tensor_parallel": tensor, "context_parallel": context} if tensor * context > 1 else {}
+    if name == "stoke_ddp" and not settings:  # the default, which a benchmark's own hooks would turn off
+        settings["gradient_as_bucket_view"] = True
     return CLASSES[name](**settings, **({"activation_checkpointing": True} if recomputes else {}))
 
 
@@ -166,6 +169,7 @@ def show_times(args):
 def show_plan(args):
     from stoke_lightning.cli.plan import estimate
 
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the heap's holes would count
     print_row("Ranks", "Strategy", "Tensor", "Context", "Recomputes", "Planned, MiB", "Peak, MiB", "Ratio", header=True)
     for size in (2, 4):

@@ -83,7 +83,8 @@ def estimate(config_arguments: list[str], ranks: int, per_node: int) -> tuple[li
     """Every way to train on that many ranks, and the config's plan."""
     if ranks > per_node and ranks % per_node:
         raise Mistake(f"--devices {ranks} is no multiple of --devices_per_node {per_node}.")
-    trial, rows = Trial(config_arguments, 1, "stoke_single", devices=1, on_host=True), []
+    trial = Trial(config_arguments, 1, "stoke_single", devices=1, on_host=True)
+    rows: list[Row] = []
     job = trial.parse()
     tensor_plan = tensor_plan_of(job)
     with tempfile.TemporaryDirectory() as scratch:
@@ -136,7 +137,7 @@ class _Planner:
             for param, count in step.state_elements().items()
         }
         root, *blocks = ([*slots] for slots in assign_parameters(step.module, plan.blocks).values())
-        weights = Weights(root, blocks, plan.slicings, state, autocast and autocast.itemsize)
+        weights = Weights(root, blocks, plan.slicings, state, None if autocast is None else autocast.itemsize)
         samples = extract_batch_size(step.batch)
         for choice in self._choices(traces[False]):
             if choice.recomputes in traces and not STRATEGIES[choice.strategy]().refuses(precision):  # type: ignore[attr-defined]

@@ -95,7 +95,7 @@ class WithDDPSettings(DistributedStrategy):
         return {**settings, "arguments": arguments}
 
 
-class StokeDDPStrategy(WithDDPSettings, MeshStrategy):
+class StokeDDPStrategy(WithDDPSettings, MeshStrategy):  # type: ignore[misc]
     """Data parallelism with torch's DistributedDataParallel.
 
     With tensor or context parallelism, the gradients of each block are all-reduced together in its place, and

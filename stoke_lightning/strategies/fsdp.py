@@ -26,7 +26,7 @@ def _imply(settings: dict[str, Any], name: str, value: Any, asker: str) -> None:
     settings[name] = value
 
 
-class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):
+class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):  # type: ignore[misc]
     """Weights, gradients and optimizer state are sharded by torch's `fully_shard` (FSDP2).
 
     Args:

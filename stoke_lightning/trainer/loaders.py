@@ -90,7 +90,7 @@ class Loaders:
             return self._with_buffers(original(loader, shuffle, mode), mode)
         if type(sampler) is DistributedSampler and sampler.num_replicas == trainer.world_size != place[1]:
             rank, ranks = place  # the user's own, which knows nothing of groups that share a batch
-            regrouped = DistributedSampler(
+            regrouped: Any = DistributedSampler(
                 sampler.dataset, ranks, rank, sampler.shuffle, sampler.seed, sampler.drop_last
             )
             return _with_sampler(loader, regrouped, mode)

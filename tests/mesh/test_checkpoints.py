@@ -47,12 +47,14 @@ def test_it_holds_whole_tensors_and_resumes_on_any_mesh(ranks, strategy, format,
     assert_matches(reference, [resume("stoke_single", Grid(), CASE, first)])
 
 
+@pytest.mark.all_variants_only
 def test_a_checkpoint_of_data_parallel_ranks_resumes_on_a_mesh(ranks, tmp_path):
     ranks(2)(save_each_step, "stoke_fsdp", Grid(data=2), CASE, tmp_path)
     for grid in (DATA_TENSOR, CONTEXT):
         assert_matches(CASE.reference(), ranks(grid.size)(resume, "stoke_fsdp", grid, CASE, tmp_path / "step=2.ckpt"))
 
 
+@pytest.mark.all_variants_only
 def test_a_checkpoint_of_lora_alone(ranks, tmp_path):
     case = Case("lora")
     ranks(2)(save_each_step, "stoke_ddp", TENSOR, case, tmp_path, trainable_only=True)
@@ -68,6 +70,7 @@ def fit_from_safetensors(path):
     return snapshot(module.net)
 
 
+@pytest.mark.all_variants_only
 def test_each_rank_reads_its_slices_from_safetensors(ranks, tmp_path):
     save_file(CASE.make_net().blocks.state_dict(), tmp_path / "model.safetensors")
     assert_matches(CASE.reference(), ranks(4)(fit_from_safetensors, tmp_path / "model.safetensors"))

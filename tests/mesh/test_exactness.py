@@ -28,6 +28,7 @@ def test_on_eight_ranks(ranks, strategy, settings, net):
     assert_matches(case.reference(), ranks(8)(fit_on, strategy, Grid(2, 2, 2), case, None, settings))
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.pairwise("none")
 @pytest.mark.parametrize("net", ["phi3", "few keys", "packed", "lora", "recomputing", "reentrant", "torch"])
 @pytest.mark.parametrize("strategy", MESHED)
@@ -35,6 +36,7 @@ def test_what_real_models_have(ranks, strategy, net):
     assert_matches(Case(net).reference(), ranks(4)(fit_on, strategy, BOTH, Case(net)))
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.pairwise("none")
 @pytest.mark.parametrize(
     "case", [Case(optimizer="AdamW", clip=0.5), Case(accumulate=2, clip=0.5), Case(optimizer="Adafactor")], ids=repr
@@ -44,6 +46,7 @@ def test_clipping_accumulation_and_optimizers(ranks, strategy, case):
     assert_matches(case.reference(), ranks(4)(fit_on, strategy, DATA_TENSOR, case))
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize(
     ("name", "grid", "settings"),
     [
@@ -64,6 +67,7 @@ def test_with_other_settings(ranks, name, grid, settings):
     assert_matches(case.reference(), ranks(grid.size)(fit_on, name, grid, case, None, settings))
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.pairwise("none")
 @pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16", "64-true"])
 @pytest.mark.parametrize("strategy", MESHED)

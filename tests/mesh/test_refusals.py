@@ -138,6 +138,7 @@ def reuse_a_cache():
     return str(caught.value)
 
 
+@pytest.mark.all_variants_only
 def test_a_cache_that_holds_one_ranks_part(ranks):
     assert all("got a cache from a call with gradients" in found for found in ranks(2)(reuse_a_cache))
 
@@ -151,6 +152,7 @@ def call_alone():
     trainer_on("stoke_ddp", TENSOR, Case()).fit(CallsAlone(Case(), TENSOR))
 
 
+@pytest.mark.all_variants_only
 def test_a_call_with_gradients_on_one_rank_does_not_hang(ranks):
-    with pytest.raises(pytest.fail.Exception, match="only some ranks call the unit 'net.blocks.0' with gradients"):
+    with pytest.raises(pytest.fail.Exception, match=r"only some ranks call the unit 'net.blocks.0' with gradients"):
         ranks(2)(call_alone)

@@ -1,6 +1,7 @@
 """What the user's code sees and does on a mesh is what it would in one process."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -78,6 +79,7 @@ class SecondOrder(LanguageModel):
         return with_gradient_penalty(self.net, batch)
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize(("grid", "count"), [(TENSOR, 2), (CONTEXT, 1)], ids=str)
 def test_second_derivatives(ranks, grid, count, monkeypatch):
     """Under context parallelism, `autograd.grad` gives a block's weight only this rank's share of its gradient."""
@@ -104,6 +106,7 @@ class ByHand(LanguageModel):
         self.optimizers().zero_grad()
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("strategy", MESHED)
 def test_manual_optimization(ranks, strategy):
     assert_matches(CASE.reference(), ranks(4)(fit_on, strategy, BOTH, CASE, model=ByHand))
@@ -131,6 +134,7 @@ def fit_and_generate(strategy):
     return module.texts, snapshot(module.net)
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("strategy", MESHED)
 def test_generate_on_one_rank_and_on_all(ranks, strategy):
     texts = [generate(Case("llama").make_net())]
@@ -158,9 +162,33 @@ def held_and_left(strategy):
     return held[-1]
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("strategy", MESHED)
 def test_a_rank_holds_its_slice_and_the_module_ends_up_plain(ranks, strategy):
     assert ranks(2)(held_and_left, strategy) == [((32, 48), 32 * 24, 32 * 24)] * 2
+
+
+def garbage_of_the_first_step():
+    found = []
+
+    def look(*_):
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        found.append(sum(isinstance(each, torch.Tensor) for each in gc.garbage))
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+    hooks = LambdaCallback(on_train_batch_start=lambda *_: (gc.collect(), gc.disable()), on_train_batch_end=look)
+    try:
+        fit_on("stoke_ddp", BOTH, Case(steps=1), callbacks=[hooks])
+    finally:
+        gc.enable()
+    return found
+
+
+@pytest.mark.all_variants_only
+def test_the_trial_of_a_block_frees_its_tensors_at_once(ranks):
+    assert ranks(4)(garbage_of_the_first_step) == [[0]] * 4
 
 
 # Data and random numbers
@@ -230,11 +258,13 @@ def fit_from(source):
     return snapshot(module.net)
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.parametrize("source", ["stream", "own split", "own sampler"])
 def test_each_sample_goes_to_one_group(ranks, source):
     assert_matches(CASE.reference(), ranks(4)(fit_from, source))
 
 
+@pytest.mark.all_variants_only
 def test_data_that_is_split_within_a_group_is_refused(ranks):
     assert_identical(snapshot(CASE.make_net()), *ranks(4)(fit_from, "by global rank"))
 
@@ -310,6 +340,7 @@ def fit_with_callback(strategy, grid, name):
         return snapshot(module.net)
 
 
+@pytest.mark.all_variants_only
 @pytest.mark.pairwise("none")
 @pytest.mark.parametrize("name", CALLBACKS)
 @pytest.mark.parametrize("strategy", MESHED)
@@ -326,6 +357,7 @@ def fit_with_batchnorm(strategy, grid):
     return start, snapshot(module.net)
 
 
+@pytest.mark.all_variants_only
 def test_synchronised_batchnorm_counts_each_sample_once(ranks):
     states = [end for _, end in ranks(4)(fit_with_batchnorm, "stoke_ddp", DATA_TENSOR)]
     assert_matches(between(*fit_with_batchnorm("stoke_single", Grid())), states)

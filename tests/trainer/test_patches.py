@@ -41,7 +41,7 @@ def test_an_overridden_method_or_a_set_attribute_that_is_gone_is_an_error():
 
 
 def test_the_table_is_short_and_all_of_it_is_used():
-    assert len(Patch.__members__) == len(Patch) <= 41
+    assert len(Patch.__members__) == len(Patch) <= 43
     assert [name for name in Patch.__members__ if not any(f"Patch.{name}" in text for text in SOURCES.values())] == []
 
 

@@ -58,19 +58,20 @@ class Costs:
 
     def _gathered(self, param: Tensor) -> float:
         is_cast = param.ndim > 1 and self._slices(param) == 1
-        return param.numel() * (is_cast and self._weights.gathered_size or param.itemsize) / self._slices(param)
+        return param.numel() * ((is_cast and self._weights.gathered_size) or param.itemsize) / self._slices(param)
 
     def memory(self) -> float:
         choice, weights = self._choice, self._weights
         owners = choice.ranks if choice.strategy == OSS else 1
         held = sum((p.nbytes + weights.state.get(p, 0) / owners) / self._shards(p) for p in weights.all)
         trained = [param for param in weights.all if param.requires_grad]
+        # The last step's gradients are there until forward is over, so they count throughout.
         largest = max(map(self._in_use, weights.blocks), default=0)
         if choice.strategy == FSDP:
             # The root's copy, two gathered blocks, and one block's gradients with the buffer that sends them.
             held += self._in_use(weights.root) + 4 * largest + sum(p.nbytes / self._shards(p) for p in trained)
         elif choice.has_mesh:
-            held += self._in_use(weights.root) + largest
+            held += self._in_use(weights.root) + self._in_use(trained) + largest
         else:  # DDP's buckets or the owner's gradients, and one that is on its way there
             held += sum(param.nbytes for param in trained) / owners + max((p.nbytes for p in trained), default=0)
         return held + max(accumulate(sign * self._size(its) for its, sign in self._trace.events), default=0)
@@ -85,7 +86,7 @@ class Costs:
             is_kept = in_root or self._slices(param) > 1 or not (choice.strategy == FSDP or choice.has_mesh)
         else:
             assert allocation.kind == GRADIENT
-            is_kept = in_root if choice.strategy == FSDP else choice.has_mesh
+            is_kept = in_root and choice.strategy == FSDP
         return is_kept * allocation.nbytes / self._slices(param)
 
     def traffic(self, accumulation: int) -> float:

@@ -24,7 +24,7 @@ from stoke_lightning.utils.overrides import overriding
 def _parameters_on_meta() -> Iterator[None]:
     """Not `torch.device("meta")`, which would take the data too, and in which `from_pretrained` refuses to run."""
 
-    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> Any:
         is_real = type(param) is nn.Parameter and not param.is_meta
         return nn.Parameter(torch.empty_like(param, device="meta"), param.requires_grad) if is_real else param
 

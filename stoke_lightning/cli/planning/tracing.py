@@ -4,7 +4,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -63,6 +63,9 @@ class _Tracer(TorchDispatchMode):
             return self._kinds[-1]
         return self._kinds[bisect_right(self._numbers, torch._C._current_autograd_node()._sequence_nr()) - 1]
 
+    def _free(self, key: int) -> None:
+        self.trace.events.append((self.live.pop(key), -1))
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         given = {each.untyped_storage()._cdata for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
@@ -71,7 +74,7 @@ class _Tracer(TorchDispatchMode):
                 is_cast = op is torch.ops.aten._to_copy.default and args[0] in self._params
                 self.live[key] = Allocation(int(storage.nbytes()), *((CAST, args[0]) if is_cast else (self._kind(),)))
                 self.trace.events.append((self.live[key], 1))
-                weakref.finalize(storage, lambda key=key: self.trace.events.append((self.live.pop(key), -1)))
+                weakref.finalize(storage, self._free, key)
         if "scaled_dot_product" in op.__name__ and self.in_forward:
             self.trace.attended += sum(each.nbytes for each in (args[0], *args[:3]))  # the result is as the queries
             self.trace.heads.add(args[0].shape[1])
@@ -106,7 +109,7 @@ def trace_step(module: nn.Module, loss_of: Callable[[], Tensor], plan: Plan, rec
             until.enter_context(overriding(block, forward=forward))
         with tracer:
             loss_of().backward()
-    trace = Trace(**vars(tracer.trace) | {"events": [*tracer.trace.events]})
+    trace = replace(tracer.trace, events=[*tracer.trace.events])
     for param in (param for param in module.parameters() if param.grad is not None):
         if allocation := tracer.live.get(param.grad.untyped_storage()._cdata):  # type: ignore[union-attr]
             allocation.kind, allocation.param = GRADIENT, param

@@ -103,7 +103,8 @@ class SplitAttention(TorchFunctionMode):
             key, value = (each.repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
         if attn_mask is not None and attn_mask.ndim > 2 and attn_mask.shape[-3] > 1:
             attn_mask = attn_mask.chunk(axis.size, -3)[axis.place]
-        output = F.scaled_dot_product_attention(*map(self._to_heads, (query, key, value)), attn_mask, *args, **kwargs)
+        query, key, value = map(self._to_heads, (query, key, value))
+        output = F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
         rows = Exchange.apply(output.permute(2, 0, 1, 3), axis, self._sizes, [self._own] * axis.size)
         # Laid out by position, as the output projection will want it.
         return rows.unflatten(0, (axis.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)

@@ -44,9 +44,10 @@ class Trial:
 
     def __init__(self, block: nn.Module, plan: Plan, mesh: Mesh, device: torch.device) -> None:
         self._block, self._plan, self._mesh, self._device = block, plan, mesh, device
+        self._until_done = ExitStack()
 
     def run(self, arguments: Arguments) -> Verdict:
-        with self._apart_from_the_step():
+        with self._until_done, self._apart_from_the_step():
             whole, lengths = self._run_whole(arguments)
             axis = self._mesh.context
             cuts = Cuts.of(self._block, arguments, lengths[0]) if lengths and axis.size > 1 else None
@@ -117,6 +118,7 @@ class Trial:
         if module in twins:
             return twins[module]
         twin = twins[module] = object.__new__(type(module))
+        self._until_done.callback(vars(twin).clear)  # its methods would keep it, and its weights, until a collection
         for name, value in vars(module).items():
             value = inspect.unwrap(value) if name == "forward" else value
             if isinstance(value, MethodType) and value.__self__ is module:

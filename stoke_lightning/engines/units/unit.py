@@ -19,7 +19,7 @@ from stoke_lightning.engines.units.schedule import Schedule
 from stoke_lightning.engines.units.slices import SplitGradients
 from stoke_lightning.modules.casting import HALF_TYPES
 from stoke_lightning.modules.staging import FreedMemory
-from stoke_lightning.sharding.layout import Layout
+from stoke_lightning.sharding.layout import Flat
 from stoke_lightning.sharding.tensor import ShardedTensor
 
 
@@ -27,7 +27,7 @@ class FlatParam(Protocol):
     """An engine's copy of some weights of one unit, all of one type. Every tensor here is flat."""
 
     # Which span of each weight every rank holds. `sharding.layout.even_spans` makes them.
-    layouts: Sequence[Layout]
+    layouts: list[Flat]
 
     def shards(self) -> list[Tensor]:
         """This rank's shard of each weight, in the memory that the engine gathers from."""

@@ -28,7 +28,6 @@ from stoke_lightning.modules.meta import replace_tensors
 from stoke_lightning.modules.quantized import is_packed
 from stoke_lightning.modules.staging import Staging, page_out, return_freed_memory
 from stoke_lightning.modules.unread import Stored, unread_among
-from stoke_lightning.sharding.layout import Slicing
 from stoke_lightning.sharding.shards import Shard, ShardView
 from stoke_lightning.sharding.tensor import shard_parameter
 
@@ -120,7 +119,6 @@ class WrappingEngine(WindowEngine):
             for flat_param, params in unit.flat_params:
                 for index, (param, local) in enumerate(zip(params, flat_param.shards(), strict=True)):
                     shard = self._shards[param]
-                    shard.layout = flat_param.layouts[index]
                     held = local if local.numel() else local.new_empty(0)
                     shard.master = shard.weight = nn.Parameter(held, held.is_floating_point())
                     if (master := self.master_for(flat_param, index, exact.pop(param, local))) is not None:
@@ -176,25 +174,19 @@ class WrappingEngine(WindowEngine):
             if packed:
                 flat_param: FlatParam = PackedFlatParam(weights, shard_flat, self.ranks.rank)
             elif sliced:
-                flat_param = self._shard_sliced([unit.slicings[param] for param in params], weights, dtype)
+                slices = (unit.slicings[p].take(its, unit.slice_number) for p, its in zip(params, weights, strict=True))
+                flat_param = self.shard_slices([its.reshape(-1).to(dtype, copy=True) for its in slices])
             else:
                 flat_param = shard_flat([weight.to(dtype) for weight in weights])
             unit.flat_params.append((flat_param, params))
-            for index, (param, weight, layout) in enumerate(zip(params, weights, flat_param.layouts, strict=True)):
+            for index, (param, weight, flat) in enumerate(zip(params, weights, flat_param.layouts, strict=True)):
+                layout = unit.slicings[param].layout(flat.spans, self.ranks.rank) if sliced else flat
+                self._shards[param].layout = layout
                 own = layout.read_own(unread[param].read) if param in unread else layout.take(weight)
                 if param in unread:
                     flat_param.shards()[index].copy_(own)
                 if own.dtype != dtype and self.casting.masters:
                     exact[param] = own.to("cpu", copy=True)
-
-    def _shard_sliced(self, slicings: list[Slicing], weights: list[Tensor], dtype: torch.dtype) -> FlatParam:
-        rank, pairs = self.ranks.rank, zip(slicings, weights, strict=True)
-        own = [its.take(weight, rank % its.slices).reshape(-1).to(dtype, copy=True) for its, weight in pairs]
-        flat_param = self.shard_slices(own)
-        flat_param.layouts = [
-            its.layout(inner.spans, rank) for its, inner in zip(slicings, flat_param.layouts, strict=True)
-        ]
-        return flat_param
 
     def _whole_weights(self, params: list[Tensor], dtype: torch.dtype, unread: dict[Tensor, Stored]) -> list[Tensor]:
         """Flat and on the device: rank 0's values, or zeros where each rank reads its own shard afterwards."""

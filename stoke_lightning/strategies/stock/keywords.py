@@ -55,7 +55,7 @@ def _into_ddp_kwargs(name: str, value: Any, settings: dict[str, Any]) -> None:
 
 
 _DEVICES = _Fixed((None,), "pass `accelerator` and `devices` to the Trainer")
-_ALL_RANKS = _Fixed((None,), "gradients are averaged over all ranks. For tensor parallelism, use Lightning's own")
+_ALL_RANKS = _Fixed((None,), "gradients are averaged over all ranks. For a mesh, pass tensor_parallel")
 
 DDP: dict[str, KeywordRule] = {
     # Which others there are depends on the version of torch.

@@ -101,6 +101,7 @@ vars(module).update(
     empty_cache=lambda: None,
     get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     # Its kernels draw from the host's generator.
+    manual_seed=torch.default_generator.manual_seed,
     manual_seed_all=lambda seed: None,
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
