@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import yaml
+import yaml  # type: ignore[import-untyped]
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from stoke_lightning.cli.mistakes import Mistake

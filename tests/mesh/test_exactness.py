@@ -72,5 +72,5 @@ def test_with_other_settings(ranks, name, grid, settings):
 @pytest.mark.parametrize("precision", ["stoke_bf16", "stoke_amp", "stoke_apex_o2", "stoke_deepspeed_bf16", "64-true"])
 @pytest.mark.parametrize("strategy", MESHED)
 def test_precisions(ranks, strategy, precision):
-    states = ranks(4)(fit_on, strategy, BOTH, Case(), precision)
-    assert_matches(Case().reference(), states, precision)
+    case = Case(accumulate=4)  # on fewer samples, a plain bf16 loop is itself beyond the tolerance
+    assert_matches(case.reference(), ranks(4)(fit_on, strategy, BOTH, case, precision), precision)
