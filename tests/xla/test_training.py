@@ -231,4 +231,5 @@ def in_bf16(recipe):
 
 
 def test_a_half_precision_module_becomes_fp32_with_its_frozen_weights(xla):
-    assert_matches(train(Recipe(), net=Net().bfloat16().float()), xla(fit, None, None, in_bf16, limit_val_batches=0))
+    for state in xla(fit, None, None, in_bf16, limit_val_batches=0):
+        assert_matches(train(Recipe(), net=Net().bfloat16().float()), [state])
