@@ -95,6 +95,9 @@ def start_engine(module: nn.Module, config: dict[str, Any], device: torch.device
         def _broadcast_model(self) -> None:
             """Ranks agree already, and it fails on 0-d and channels-last parameters."""
 
+        def __del__(self) -> None:
+            """It is destroyed with its run. DeepSpeed would do that again, and wait for the device, in a later step."""
+
     trained = [param for param in module.parameters() if param.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0.0) if trained and config["zero_optimization"]["stage"] else None
     with starting(device):
