@@ -66,7 +66,8 @@ class Engine:
         """Take a plain module that is on its device, and the optimizers that were made for it."""
         self.module = self.model = module
         self.optimizers = optimizers
-        self.casting = casting
+        optimized = {param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]}
+        self.casting = replace(casting, not_optimized={*module.parameters()} - optimized) if optimized else casting
         if lazy := [name for name, param in module.named_parameters() if nn.parameter.is_lazy(param)]:
             raise ValueError(f"The parameters {lazy} have no shape yet. Run one forward pass before training.")
         prepare_quantized(module, self.ranks.device, self.until_release)

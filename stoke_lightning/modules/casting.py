@@ -1,7 +1,7 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
@@ -36,6 +36,8 @@ class Casting:
     buffers: torch.dtype | None = None
     # The weights that arrived in half precision and keep that type, unless `weights` is set. Those that train are fp32.
     arrived: Mapping[Tensor, torch.dtype] = field(default_factory=dict)
+    # The weights that no optimizer holds. They count as frozen, also if they require a gradient.
+    not_optimized: Collection[Tensor] = frozenset()
 
     @property
     def rounds(self) -> bool:
@@ -123,7 +125,8 @@ class CastModule:
                 continue
             for param in (param for param in module.parameters(recurse=False) if param.is_floating_point()):
                 has_trained = param.dtype != casting.arrived.get(param, param.dtype)
-                if param.requires_grad or has_trained or casting.rounds_all:
+                trains = param.requires_grad and param not in casting.not_optimized
+                if trains or has_trained or casting.rounds_all:
                     self.types[param] = weights
                 elif param.dtype != weights and (can_stay_unrounded(param) or isinstance(param, Unread)):
                     self.types_in_use[param] = weights

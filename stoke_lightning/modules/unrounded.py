@@ -166,7 +166,9 @@ def _with_one_type(name: str, rounded: torch.dtype, args: Any, kwargs: dict[str,
         others = [tensor for tensor in floats[1:] if not isinstance(tensor, nn.Parameter)]
         if all(tensor.dtype == torch.float32 for tensor in floats[1:]) or any(t.dtype != torch.float32 for t in others):
             return args, kwargs
-    is_frozen_layer = name in _ROUNDED and any(isinstance(tensor, nn.Parameter) for tensor in floats)
+    # Outside a norm, a frozen vector is a constant as a buffer is, such as rotary frequencies.
+    weights = (tensor for tensor in floats if tensor.ndim > 1 or name.endswith("_norm"))
+    is_frozen_layer = name in _ROUNDED and any(isinstance(tensor, nn.Parameter) for tensor in weights)
     if not floats or (all(tensor.dtype == floats[0].dtype for tensor in floats) and not is_frozen_layer):
         return args, kwargs
     dtype = rounded if name in _ROUNDED else torch.float32 if name in _WIDENED else floats[0].dtype

@@ -131,6 +131,18 @@ def test_compiled(net):
     assert 0 < error < 0.02
 
 
+class FrozenFrequencies(Rotary):
+    def __init__(self):
+        super().__init__()
+        self.inv_freq = nn.Parameter(self.inv_freq, requires_grad=False)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_frequencies_in_a_frozen_parameter_stay_exact(compiled):
+    error, _ = first_output("stoke_single", "stoke_deepspeed_bf16", FrozenFrequencies, compiled)
+    assert 0 < error < 0.02
+
+
 def test_o3_rounds_them_too():
     error, types = first_output("stoke_single", "stoke_apex_o3", Rotary)
     assert error > 0.03 and types == {torch.float16}
@@ -172,8 +184,8 @@ class Distilled(Wrapper):
         self.update([*self.teacher.parameters()], [*self.net.parameters()])
 
 
-def distil(strategy, precision, update, settings=None):
-    module = Distilled(update)
+def distil(strategy, precision, update, settings=None, kind=Distilled):
+    module = kind(update)
     make_trainer(strategy, precision, settings=settings, max_epochs=1).fit(module)
     return snapshot(module.teacher), module.outputs[0], module.outputs[-1]
 
@@ -202,6 +214,27 @@ def test_a_momentum_teacher_follows_its_student(run, strategy, update):
 @pytest.mark.parametrize("strategy", SHARDED_WEIGHTS[:2])
 def test_also_with_compute_dtype(run, strategy):
     assert_followed(run(distil, strategy, None, lerp, {"compute_dtype": "bfloat16"}))
+
+
+class NeverFrozen(Distilled):
+    """As a target network often is: it requires gradients, and is in no optimizer."""
+
+    def __init__(self, update):
+        super().__init__(update)
+        self.teacher.requires_grad_()
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.outputs[-1] = self.outputs[-1].detach()
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), lr=0.01)
+
+
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_oss_sddp", "stoke_fsdp"])
+def test_a_teacher_that_no_optimizer_holds_counts_as_frozen(run, strategy):
+    assert_followed(run(distil, strategy, "stoke_deepspeed_bf16", lerp, kind=NeverFrozen))
 
 
 class Copies(Wrapper):
