@@ -1,7 +1,7 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
@@ -42,7 +42,11 @@ class Casting:
     @property
     def rounds(self) -> bool:
         """Whether forward uses a rounded copy of some weight."""
-        return self.weights is not None or any(param.dtype != dtype for param, dtype in self.arrived.items())
+        return self.weights is not None or bool(self.widened(self.arrived))
+
+    def widened(self, params: Iterable[Tensor]) -> dict[Tensor, torch.dtype]:
+        """Those that are fp32 since they train, with the type that they arrived in."""
+        return {param: self.arrived[param] for param in params if self.arrived.get(param, param.dtype) != param.dtype}
 
 
 def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | None = None) -> Any:
@@ -101,7 +105,7 @@ class CastModule:
         if casting.rounds:
             refuse_overlapping_parameters(module, "half-precision weights")
         if casting.weights is None:
-            self.types = {param: dtype for param, dtype in casting.arrived.items() if param.dtype != dtype}
+            self.types = casting.widened(casting.arrived)
         else:
             self._choose_types(casting, casting.weights)
         for param, dtype in () if leave_parameters else self.types.items():
@@ -119,7 +123,10 @@ class CastModule:
         """Also casts the buffers that are to be."""
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in self._root.modules():
-            if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
+            if module in self._precise:
+                continue
+            if casting.keep_batchnorm and isinstance(module, _BatchNorm):  # its weights go with its statistics
+                self.types |= casting.widened(module.parameters())
                 continue
             if is_quantized_layer(module):  # it casts its inputs to a type of its own
                 continue

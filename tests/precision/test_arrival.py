@@ -112,3 +112,15 @@ def test_a_second_fit_goes_on_from_the_masters(tmp_path):
     trainer.save_checkpoint(tmp_path / "twice.ckpt")
     twice = torch.load(tmp_path / "twice.ckpt", weights_only=True)["state_dict"]
     assert_identical(twice, tune("stoke_single", None, tmp_path)[0])
+
+
+def with_batchnorm(strategy, precision):
+    module = Tuned()
+    module.net.append(nn.BatchNorm1d(12, dtype=torch.bfloat16))
+    make_trainer(strategy, precision, max_steps=STEPS).fit(module)
+    return snapshot(module)
+
+
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_fsdp"])
+def test_batchnorm_that_trains_keeps_the_type_of_its_statistics(run, strategy):
+    assert_identical(run(with_batchnorm, strategy, "stoke_deepspeed_bf16"), run(with_batchnorm, strategy, None))
