@@ -92,8 +92,11 @@ class CastModule:
         self.types: dict[Tensor, torch.dtype] = {}
         # The same for the frozen ones that keep their type, and are rounded where forward uses them.
         self.types_in_use: dict[Tensor, torch.dtype] = {}
+        # Not so the vectors of the user's own layers, which may be constants such as rotary frequencies. An engine
+        # that shards parameters gathers them as they are, and marks each copy for that type.
+        self.gathered_unrounded: dict[Tensor, torch.dtype] = {}
         self.has_masters = casting.masters and casting.rounds
-        self._root, self._weights = module, casting.weights
+        self._root, self._weights, self._leaves_parameters = module, casting.weights, leave_parameters
         self._boundary = _Boundary(casting.weights, casting.outputs)
         # The weights before the cast. The shard view takes them over as masters.
         self.originals: dict[Tensor, Tensor] = {}
@@ -136,7 +139,8 @@ class CastModule:
                 if trains or has_trained or casting.rounds_all:
                     self.types[param] = weights
                 elif param.dtype != weights and (can_stay_unrounded(param) or isinstance(param, Unread)):
-                    self.types_in_use[param] = weights
+                    is_constant = self._leaves_parameters and param.ndim <= 1 and not _is_torchs(module)
+                    (self.gathered_unrounded if is_constant else self.types_in_use)[param] = weights
             dtype = casting.buffers or (weights if casting.rounds_all or isinstance(module, _BatchNorm) else None)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer.is_floating_point() and dtype is None:  # the module itself may replace it with a cast
@@ -154,7 +158,7 @@ class CastModule:
             self._unrounded += [buffer for buffer in buffers if buffer.is_floating_point() and buffer.dtype != weights]
 
     def _mark_unrounded(self) -> None:
-        self._boundary.is_mixed = bool(self._unrounded)
+        self._boundary.is_mixed = bool(self._unrounded or self.gathered_unrounded)
         for tensor in self._unrounded:
             assert self._weights is not None
             mark(tensor, self._weights)
@@ -162,7 +166,7 @@ class CastModule:
     def _unmark(self) -> None:
         """The module may have computed other buffers and attributes from them."""
         self._boundary.is_mixed = False
-        modules = self._root.modules() if self._unrounded else ()
+        modules = self._root.modules() if self._unrounded or self.gathered_unrounded else ()
         kept = [value for m in modules for value in (*m._buffers.values(), *vars(m).values())]
         self._unrounded = [*{tensor: None for tensor in (*self._unrounded, *kept) if isinstance(tensor, Unrounded)}]
         for tensor in self._unrounded:
@@ -178,12 +182,11 @@ class CastModule:
     def _cast_layers(self) -> None:
         for module in self._root.modules():
             name, weight = next(module.named_parameters(recurse=False), ("", None))
-            is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
-            if weight is not None and is_torchs and self.type_in_forward(weight) in HALF_TYPES:
+            if weight is not None and _is_torchs(module) and self.type_in_forward(weight) in HALF_TYPES:
                 self._replace_forward(module, _LayerForward(module, name))
 
     def _cast_calls(self, casting: Casting) -> None:
-        unrounded = set(self._unrounded)
+        unrounded = {*self._unrounded, *self.gathered_unrounded}
         for module in self._root.modules():
             tensors = [t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()]
             types = {casting.weights if t in unrounded else self.type_in_forward(t) for t in tensors}
@@ -239,6 +242,10 @@ class CastModule:
             if forward is not None:
                 module.forward = forward
         self._buffers, self._forwards, self._unrounded = [], [], []
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
 
 
 def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

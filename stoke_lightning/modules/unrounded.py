@@ -27,6 +27,7 @@ _ROUNDED = _names(
     conv_transpose2d conv_transpose3d convolution scaled_dot_product_attention multi_head_attention_forward layer_norm
     group_norm rms_norm prelu lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
 )
+_NORMS = _names("layer_norm group_norm rms_norm")
 # Only the rows that they take are rounded.
 _LOOKUPS = _names("embedding embedding_bag")
 # These run in fp32, so that statistics are updated in place and coordinates stay exact.
@@ -113,7 +114,8 @@ class Unrounded(Tensor, metaclass=_LikePlain):
 
 @cache
 def _class_of(base: type, rounded: torch.dtype) -> Any:
-    return _LikePlain(base.__name__, (Unrounded,) if base is Tensor else (Unrounded, base), {"rounded": rounded})
+    meta = _LikePlain if issubclass(_LikePlain, type(base)) else type("_LikeBoth", (_LikePlain, type(base)), {})
+    return meta(base.__name__, (Unrounded,) if base is Tensor else (Unrounded, base), {"rounded": rounded})
 
 
 def can_stay_unrounded(tensor: Tensor) -> bool:
@@ -167,8 +169,8 @@ def _with_one_type(name: str, rounded: torch.dtype, args: Any, kwargs: dict[str,
         if all(tensor.dtype == torch.float32 for tensor in floats[1:]) or any(t.dtype != torch.float32 for t in others):
             return args, kwargs
     # Outside a norm, a frozen vector is a constant as a buffer is, such as rotary frequencies.
-    weights = (tensor for tensor in floats if tensor.ndim > 1 or name.endswith("_norm"))
-    is_frozen_layer = name in _ROUNDED and any(isinstance(tensor, nn.Parameter) for tensor in weights)
+    weights = [tensor for tensor in floats if isinstance(tensor, nn.Parameter)]
+    is_frozen_layer = name in _ROUNDED and any(name in _NORMS or weight.dim() > 1 for weight in weights)
     if not floats or (all(tensor.dtype == floats[0].dtype for tensor in floats) and not is_frozen_layer):
         return args, kwargs
     dtype = rounded if name in _ROUNDED else torch.float32 if name in _WIDENED else floats[0].dtype

@@ -108,7 +108,7 @@ class Wrapper(L.LightningModule):
 def first_output(strategy, precision, net, compiled=False):
     module, reference = Wrapper(net), Wrapper(net)
     if compiled:
-        module.net.compile(backend="aot_eager")
+        module.net.compile(backend="aot_eager", fullgraph=strategy == "stoke_single")
     make_trainer(strategy, precision, max_epochs=1).fit(module)
     for tensor in (*module.buffers(), *module.parameters(), *module.outputs):
         assert type(tensor) in (torch.Tensor, nn.Parameter)
@@ -138,9 +138,10 @@ class FrozenFrequencies(Rotary):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_frequencies_in_a_frozen_parameter_stay_exact(compiled):
-    error, _ = first_output("stoke_single", "stoke_deepspeed_bf16", FrozenFrequencies, compiled)
-    assert 0 < error < 0.02
+@pytest.mark.parametrize("strategy", ["stoke_single", "stoke_fsdp"])
+def test_frequencies_in_a_frozen_parameter_stay_exact(run, strategy, compiled):
+    for error, _ in run(first_output, strategy, "stoke_deepspeed_bf16", FrozenFrequencies, compiled):
+        assert 0 < error < 0.02
 
 
 def test_o3_rounds_them_too():

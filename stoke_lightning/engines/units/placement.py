@@ -13,6 +13,7 @@ from stoke_lightning.engines.units.choice import Slots
 from stoke_lightning.engines.units.gathered import GatheredCodes, GatheredWeight
 from stoke_lightning.modules.casting import with_edits
 from stoke_lightning.modules.quantized import is_packed
+from stoke_lightning.modules.unrounded import mark
 from stoke_lightning.sharding.ops.dispatch import write_back
 
 
@@ -42,6 +43,8 @@ class Placement:
         self.placed: dict[Tensor, Tensor] | None = None
         # Whether the user has written to a shard since the engine last gathered it.
         self.has_changed = True
+        # `CastModule.gathered_unrounded`.
+        self.unrounded: dict[Tensor, torch.dtype] = {}
         self._versions: dict[Tensor, int] = {}
 
     def watch_modules(self, until: ExitStack) -> None:
@@ -62,6 +65,8 @@ class Placement:
         if type(weight) is Tensor:
             weight.__class__ = GatheredCodes if is_packed(param) else GatheredWeight
         vars(weight).update(param=param, placement=self)
+        if param in self.unrounded:
+            mark(weight, self.unrounded[param])
         for module, name in self._slots_of(param):
             vars(module)[name] = weight
             _tell_rnn(module, name, weight)

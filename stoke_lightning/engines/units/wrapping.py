@@ -101,6 +101,7 @@ class WrappingEngine(WindowEngine):
         for block, slots in assigned.items():
             unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
+            unit.unrounded = self.cast.gathered_unrounded
             self.units.append(unit)
             self._shard(unit, exact, unread)
             return_freed_memory()
