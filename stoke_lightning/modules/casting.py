@@ -1,7 +1,7 @@
 """Running a module on half-precision weights for the length of a run, without losing the originals."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
@@ -36,11 +36,17 @@ class Casting:
     buffers: torch.dtype | None = None
     # The weights that arrived in half precision and keep that type, unless `weights` is set. Those that train are fp32.
     arrived: Mapping[Tensor, torch.dtype] = field(default_factory=dict)
+    # The weights that no optimizer holds. They count as frozen, also if they require a gradient.
+    not_optimized: Collection[Tensor] = frozenset()
 
     @property
     def rounds(self) -> bool:
         """Whether forward uses a rounded copy of some weight."""
-        return self.weights is not None or any(param.dtype != dtype for param, dtype in self.arrived.items())
+        return self.weights is not None or bool(self.widened(self.arrived))
+
+    def widened(self, params: Iterable[Tensor]) -> dict[Tensor, torch.dtype]:
+        """Those that are fp32 since they train, with the type that they arrived in."""
+        return {param: self.arrived[param] for param in params if self.arrived.get(param, param.dtype) != param.dtype}
 
 
 def cast_floats(data: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] | None = None) -> Any:
@@ -86,8 +92,11 @@ class CastModule:
         self.types: dict[Tensor, torch.dtype] = {}
         # The same for the frozen ones that keep their type, and are rounded where forward uses them.
         self.types_in_use: dict[Tensor, torch.dtype] = {}
+        # Not so the vectors of the user's own layers, which may be constants such as rotary frequencies. An engine
+        # that shards parameters gathers them as they are, and marks each copy for that type.
+        self.gathered_unrounded: dict[Tensor, torch.dtype] = {}
         self.has_masters = casting.masters and casting.rounds
-        self._root, self._weights = module, casting.weights
+        self._root, self._weights, self._leaves_parameters = module, casting.weights, leave_parameters
         self._boundary = _Boundary(casting.weights, casting.outputs)
         # The weights before the cast. The shard view takes them over as masters.
         self.originals: dict[Tensor, Tensor] = {}
@@ -99,7 +108,7 @@ class CastModule:
         if casting.rounds:
             refuse_overlapping_parameters(module, "half-precision weights")
         if casting.weights is None:
-            self.types = {param: dtype for param, dtype in casting.arrived.items() if param.dtype != dtype}
+            self.types = casting.widened(casting.arrived)
         else:
             self._choose_types(casting, casting.weights)
         for param, dtype in () if leave_parameters else self.types.items():
@@ -117,16 +126,21 @@ class CastModule:
         """Also casts the buffers that are to be."""
         cast_buffers: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays shared
         for module in self._root.modules():
-            if module in self._precise or (casting.keep_batchnorm and isinstance(module, _BatchNorm)):
+            if module in self._precise:
+                continue
+            if casting.keep_batchnorm and isinstance(module, _BatchNorm):  # its weights go with its statistics
+                self.types |= casting.widened(module.parameters())
                 continue
             if is_quantized_layer(module):  # it casts its inputs to a type of its own
                 continue
             for param in (param for param in module.parameters(recurse=False) if param.is_floating_point()):
                 has_trained = param.dtype != casting.arrived.get(param, param.dtype)
-                if param.requires_grad or has_trained or casting.rounds_all:
+                trains = param.requires_grad and param not in casting.not_optimized
+                if trains or has_trained or casting.rounds_all:
                     self.types[param] = weights
                 elif param.dtype != weights and (can_stay_unrounded(param) or isinstance(param, Unread)):
-                    self.types_in_use[param] = weights
+                    is_constant = self._leaves_parameters and param.ndim <= 1 and not _is_torchs(module)
+                    (self.gathered_unrounded if is_constant else self.types_in_use)[param] = weights
             dtype = casting.buffers or (weights if casting.rounds_all or isinstance(module, _BatchNorm) else None)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if buffer.is_floating_point() and dtype is None:  # the module itself may replace it with a cast
@@ -144,7 +158,7 @@ class CastModule:
             self._unrounded += [buffer for buffer in buffers if buffer.is_floating_point() and buffer.dtype != weights]
 
     def _mark_unrounded(self) -> None:
-        self._boundary.is_mixed = bool(self._unrounded)
+        self._boundary.is_mixed = bool(self._unrounded or self.gathered_unrounded)
         for tensor in self._unrounded:
             assert self._weights is not None
             mark(tensor, self._weights)
@@ -152,7 +166,7 @@ class CastModule:
     def _unmark(self) -> None:
         """The module may have computed other buffers and attributes from them."""
         self._boundary.is_mixed = False
-        modules = self._root.modules() if self._unrounded else ()
+        modules = self._root.modules() if self._unrounded or self.gathered_unrounded else ()
         kept = [value for m in modules for value in (*m._buffers.values(), *vars(m).values())]
         self._unrounded = [*{tensor: None for tensor in (*self._unrounded, *kept) if isinstance(tensor, Unrounded)}]
         for tensor in self._unrounded:
@@ -168,12 +182,11 @@ class CastModule:
     def _cast_layers(self) -> None:
         for module in self._root.modules():
             name, weight = next(module.named_parameters(recurse=False), ("", None))
-            is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
-            if weight is not None and is_torchs and self.type_in_forward(weight) in HALF_TYPES:
+            if weight is not None and _is_torchs(module) and self.type_in_forward(weight) in HALF_TYPES:
                 self._replace_forward(module, _LayerForward(module, name))
 
     def _cast_calls(self, casting: Casting) -> None:
-        unrounded = set(self._unrounded)
+        unrounded = {*self._unrounded, *self.gathered_unrounded}
         for module in self._root.modules():
             tensors = [t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()]
             types = {casting.weights if t in unrounded else self.type_in_forward(t) for t in tensors}
@@ -229,6 +242,10 @@ class CastModule:
             if forward is not None:
                 module.forward = forward
         self._buffers, self._forwards, self._unrounded = [], [], []
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
 
 
 def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
