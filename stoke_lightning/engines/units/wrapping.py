@@ -109,6 +109,7 @@ class WrappingEngine(WindowEngine):
         for block, slots in assigned.items():
             unit = Unit(block_names[block], slots, self._pass, self._autocast, root=block is module)
             unit.names = {param: self._shards[param].name for param in slots}
+            unit.unrounded = self.cast.gathered_unrounded
             self.units.append(unit)
             if options.splitting is not None and not unit.root:
                 self._split(block, unit, options.splitting)
