@@ -10,7 +10,7 @@ PROJECTS_ENV := .venv-projects
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: bench-mesh test-mesh test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
+.PHONY: bench-mesh test-mesh test-slow test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
 
 setup: $(READY)
 
@@ -124,6 +124,9 @@ $(PROJECTS_ENV)/.ready: pyproject.toml constraints.txt
 
 test-projects: $(PROJECTS_ENV)/.ready
 	$(PROJECTS_ENV)/bin/python -m pytest --all-variants tests/projects $(ARGS)
+
+test-slow: horovod
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)

@@ -125,6 +125,7 @@ def test_checkpoint_settings_survive_a_printed_config(parse, capsys, tmp_path):
     assert (save.states, load.states) == (["model", "weight_ema"], ["optimizer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", ["{}", CLASS_PATHS], ids=["names", "class paths"])
 def test_a_printed_config_gives_the_same_run_in_a_fresh_process(overrides, tmp_path):
     (tmp_path / "overrides.yaml").write_text(overrides)

@@ -46,11 +46,17 @@ def switch(strategy, first, second, path):
     return dict(with_plain_keys(snapshot(module.net)))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=(pytest.mark.slow, pytest.mark.always))
+
+
 @pytest.mark.parametrize(
     ("strategy", "first", "second"),
     [
-        *((strategy, "part", "whole") for strategy in STRATEGIES),
-        *((strategy, "plain", "network") for strategy in ("stoke_single", "stoke_ddp", "stoke_fsdp")),
+        pytest.param("stoke_ddp", "part", "whole", marks=pytest.mark.always),
+        pytest.param("stoke_fsdp", "plain", "network", marks=pytest.mark.always),
+        *(slow(strategy, "part", "whole") for strategy in STRATEGIES if strategy != "stoke_ddp"),
+        *(slow(strategy, "plain", "network") for strategy in ("stoke_single", "stoke_ddp")),
     ],
 )
 def test_compiling_changes_neither_the_weights_nor_the_checkpoint(run, strategy, first, second, tmp_path):

@@ -67,7 +67,7 @@ def one_more_step(kind, source, target, victim=None, last_moment=None):
     return [(line, visit) for line, visit in moments if visit in (1, visits[line])]
 
 
-@pytest.mark.parametrize("format", ["file", "folder"])
+@pytest.mark.parametrize("format", ["file", pytest.param("folder", marks=pytest.mark.slow)])
 def test_twenty_kills_in_the_middle_of_a_save_lose_nothing(ranks, format, tmp_path):
     """Each job resumes the latest checkpoint, and is killed as it saves over that one or under a new name."""
     reference, latest = train(LONG), tmp_path / "0.ckpt"

@@ -187,6 +187,7 @@ def assert_learnt_to_add(lines, folder):
     assert torch.load(saved, weights_only=True)["state_dict"]["weight"].mean() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "horovodrun"])
 def test_the_example_under_each_launcher(launcher, tmp_path):
     if launcher == "torchrun":

@@ -82,6 +82,7 @@ def compile_whole_graphs(net):
         block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "habit", "settings"),
     [

@@ -39,6 +39,7 @@ def test_plain_python_starts_the_ranks_on_loopback(tmp_path, strategy):
     assert not extensions.exists(), "nothing is compiled"
 
 
+@pytest.mark.slow
 def test_horovodrun(tmp_path):
     """Two names of this machine are two nodes to it, and need no ssh."""
     within_slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -54,6 +55,7 @@ def test_torchrun(tmp_path):
     launch(tmp_path, "stoke_oss_sddp", "stoke_apex_o2", {}, [*torchrun, f"--master-port={free_port()}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "strategy"), MULTIPROCESSING)
 def test_multiprocessing_starts_return_the_masters_and_the_callbacks_results(tmp_path, method, strategy):
     launch(tmp_path, strategy, "stoke_apex_o2", {"start_method": method})

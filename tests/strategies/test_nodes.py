@@ -38,6 +38,7 @@ def srun(node, port, words):
     return [sys.executable, *arguments], variables | {"MASTER_PORT": str(port)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "launcher", "detected"),
     [

@@ -92,6 +92,7 @@ def test_other_optimizers(run, strategy, optimizer, precision):
     assert_matches(train(recipe), run(fit, strategy, precision, recipe), precision)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "precision"), pairs(STRATEGIES, ["stoke_bf16", "stoke_apex_o2"], also=["stoke_amp"])
 )

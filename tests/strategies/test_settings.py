@@ -25,6 +25,7 @@ from tests.support.training import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
 @pytest.mark.parametrize("strategy", [strategy for strategy in DISTRIBUTED if strategy != "stoke_horovod"])
 def test_without_no_sync_every_batch_reduces(run, strategy, precision):

@@ -196,6 +196,7 @@ def test_without_resharding_blocks_stay_whole_until_their_backward(run, strategy
     assert changed[1] < default[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", FSDP)
 def test_the_choice_of_units_decides_the_collectives(run, strategy):
     one_for_each_unit = {"flatten_parameters": True} if strategy == FSDP[1] else {}

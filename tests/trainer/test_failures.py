@@ -15,22 +15,32 @@ from tests.support.training import DISTRIBUTED, SHARDED_WEIGHTS
 SCRIPT = scripts.ROOT / "tests/support/jobs/faults.py"
 LIMIT = 30
 SETTING = "allow_skipped_batches=True"
+MAIN = ["stoke_ddp", "stoke_fsdp"]
+
+
+def in_two_parts(*cases):
+    """`make test` has each fault under the main strategies."""
+    for fault, strategies, *expected in cases:
+        yield fault, MAIN, *expected
+        yield pytest.param(fault, [name for name in strategies if name not in MAIN], *expected, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("fault", "strategies", "on_rank_0", "on_rank_1"),
     [
-        ("raises", DISTRIBUTED, "Rank 1: raised ValueError: a bad sample", "ValueError: a bad sample"),
-        ("SIGKILL", DISTRIBUTED, "Rank 1: no answer, so it was killed", ""),
-        ("SIGKILL 0", ["stoke_ddp", "stoke_fsdp", "stoke_horovod"], "", "is gone. That is rank 0"),
-        ("none", DISTRIBUTED, SETTING, f"returned None on rank 1.*{SETTING}"),
-        ("no forward", ["stoke_ddp", *SHARDED_WEIGHTS], "needs the forward pass", "needs the forward pass"),
-        (
-            "stuck",
-            DISTRIBUTED,
-            r"Rank 0: waited in `(backward|training_step)`\. Rank 1: still at \S*faults.py:\d+ \(training_step\)",
-            "Rank 0: waited in .* cannot go on",
-        ),
+        *in_two_parts(
+            ("raises", DISTRIBUTED, "Rank 1: raised ValueError: a bad sample", "ValueError: a bad sample"),
+            ("SIGKILL", DISTRIBUTED, "Rank 1: no answer, so it was killed", ""),
+            ("SIGKILL 0", ["stoke_ddp", "stoke_fsdp", "stoke_horovod"], "", "is gone. That is rank 0"),
+            ("none", DISTRIBUTED, SETTING, f"returned None on rank 1.*{SETTING}"),
+            ("no forward", ["stoke_ddp", *SHARDED_WEIGHTS], "needs the forward pass", "needs the forward pass"),
+            (
+                "stuck",
+                DISTRIBUTED,
+                r"Rank 0: waited in `(backward|training_step)`\. Rank 1: still at \S*faults.py:\d+ \(training_step\)",
+                "Rank 0: waited in .* cannot go on",
+            ),
+        )
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -45,6 +55,7 @@ def test_both_ranks_end_by_themselves_with_the_cause(tmp_path, fault, strategies
     assert not list(tmp_path.glob("*/*.ckpt")), "no rank saves alone"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "launch", "cause"),
     [
