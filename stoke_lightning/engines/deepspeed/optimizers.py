@@ -1,5 +1,6 @@
 """The optimizer and the scheduler of a DeepSpeed config: making them, or checking the module's against them."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -123,29 +124,34 @@ class DeepSpeedScheduler(LRScheduler):
         self.scheduler.load_state_dict(state_dict)
 
 
+def _deepspeeds_scheduler(name: str, device: torch.device) -> Any:
+    choose_accelerator(device)  # before the rest of DeepSpeed is imported
+    from deepspeed.runtime import lr_schedules
+
+    return getattr(lr_schedules, name)
+
+
 def make_scheduler(
     section: Section, optimizer: Optimizer, count_steps: Callable[[], float], device: torch.device
 ) -> LRScheduler:
     """It steps after each optimizer step."""
-    arguments = dict(section.params)
+    cls = TORCH_SCHEDULERS.get(section.type) or _deepspeeds_scheduler(section.type, device)
+    arguments, parameters = dict(section.params), inspect.signature(cls).parameters
     for key in sorted(section.deferred.difference(_HAVE_DEFAULTS)):
         if key == "warmup_max_lr":
             arguments[key] = [float(group["lr"]) for group in optimizer.param_groups]
         elif key in ("total_num_steps", "total_steps") and 0 < (steps := count_steps()) < math.inf:
             arguments[key] = int(steps)
-        else:
+        elif parameters[key].default is not None:  # None is how a scheduler itself leaves a value open
             raise ValueError(
                 f'The DeepSpeed config has scheduler.params.{key}="auto", and neither the module nor the Trainer gives '
                 "that. Write a number, or return a scheduler from `configure_optimizers`."
             )
     try:
         if section.type in TORCH_SCHEDULERS:
-            return TORCH_SCHEDULERS[section.type](optimizer, **arguments)
-        choose_accelerator(device)  # before the rest of DeepSpeed is imported
-        from deepspeed.runtime import lr_schedules
-
+            return cls(optimizer, **arguments)
         with starting(device):
-            return DeepSpeedScheduler(getattr(lr_schedules, section.type)(optimizer, **arguments))
+            return DeepSpeedScheduler(cls(optimizer, **arguments))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"The DeepSpeed config's scheduler.params are not valid for {section.type}: {error}"

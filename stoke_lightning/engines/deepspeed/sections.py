@@ -19,7 +19,7 @@ Parser = Callable[[str, Any], Any]
 class Section:
     type: str
     params: dict[str, Any]
-    # The parameters that are "auto".
+    # The parameters that are "auto" or null.
     deferred: frozenset[str]
 
 
@@ -98,12 +98,13 @@ def _arguments_of(cls: type) -> dict[str, Parser]:
 def _lower(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a dict, not {value!r}.")
-    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+    return {str(key).strip().lower(): item for key, item in value.items()}
 
 
 def _split(name: str, value: Any, types: Iterable[str]) -> tuple[str, dict[str, Any]]:
     """The type, and the parameters as they are given."""
     section = _lower(name, value)
+    section = {key: item for key, item in section.items() if item is not None}
     if others := sorted(section.keys() - {"type", "params"}):
         raise ValueError(f"{name} cannot hold {others[0]!r}, only 'type' and 'params'. Move it into 'params'.")
     if nearest := _REMOVED.get(str(section.get("type")).strip().lower()):
@@ -119,9 +120,11 @@ def _parsed(name: str, kind: str, given: dict[str, Any], parsers: dict[str, Pars
     params, deferred = {}, set()
     for key, value in given.items():
         if key not in spellings:
+            if value is None:
+                continue
             hint = " Use gradient_clipping." if key == "max_grad_norm" else suggest(key, spellings)
             raise ValueError(f"{name}.params cannot hold {key!r}.{hint} {kind} takes: {', '.join(parsers)}.")
-        if str(value).strip().lower() == "auto":
+        if value is None or str(value).strip().lower() == "auto":
             deferred.add(spellings[key])
         else:
             params[spellings[key]] = parsers[spellings[key]](f"{name}.params.{key}", value)

@@ -44,7 +44,7 @@ SCHEDULES = {
     "WarmupLR": {"last_batch_iteration": -1, "warmup_min_lr": 0.001, "warmup_max_lr": 0.03, "warmup_num_steps": 5},
     "WarmupDecayLR": {"warmup_max_lr": 0.02, "warmup_num_steps": 3, "total_num_steps": 12, "warmup_type": "linear"},
     "WarmupCosineLR": {"warmup_min_ratio": 0.1, "warmup_num_steps": 3, "total_num_steps": 12},
-    "OneCycle": {"cycle_min_lr": 0.002, "cycle_max_lr": 0.02, "cycle_first_step_size": 4},
+    "OneCycle": {"cycle_min_lr": 0.002, "cycle_max_lr": 0.02, "cycle_first_step_size": 4, "cycle_second_step_size": None},
     "LRRangeTest": {"lr_range_test_min_lr": 0.005, "lr_range_test_step_size": 4},
     "CosineAnnealingLR": {"T_max": 12},
 }
@@ -201,6 +201,8 @@ def scheduler(kind, **params):
         (scheduler("WarmupDecayLR", warmup_num_steps="auto"), Model(), 'warmup_num_steps="auto", and neither'),
         (scheduler("OneCycle", cycle_min_lr=0.1), Model(), "not valid for OneCycle.*cycle_max_lr"),
         (ALL_AUTO, WithoutOptimizer(), 'lr="auto", and the module gives no optimizer'),
+        (optimizer("SGD", lr=None), WithoutOptimizer(), 'lr="auto", and the module gives no optimizer'),
+        (scheduler("WarmupDecayLR", warmup_num_steps=None, total_num_steps=9), Model(), 'steps="auto", and neither'),
         (optimizer("Lamb", lr=0.1), WithoutOptimizer(), "Lamb.*Return the optimizer from `configure_optimizers`"),
     ],
 )
