@@ -73,11 +73,14 @@ _SCHEMA: Schema = {
 _NO_EFFECT = {
     *("wall_clock_breakdown", "memory_breakdown", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
     *("sparse_gradients", "fp16.auto_cast", "fp16.consecutive_hysteresis", "flops_profiler.recompute_fwd_factor"),
+    *("checkpoint", "data_types", "bf16.immediate_grad_update"),
     *(
         f"zero_optimization.{key}"
         for key in (
             *("allgather_partitions", "allgather_bucket_size", "ignore_unused_parameters", "sub_group_size"),
             *("stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"),
+            *("gather_16bit_weights_on_model_save", "load_from_fp32_weights", "elastic_checkpoint"),
+            *("memory_efficient_linear", "cpu_offload_use_pin_memory"),
         )
     ),
     *(
@@ -94,16 +97,27 @@ _NO_EFFECT = {
         )
     ),
 }
+# Features that are not available. Files list them all the same, with the value that leaves them off.
+_OFF = {
+    **dict.fromkeys(("zero_optimization.zero_hpz_partition_size", "zero_optimization.offload_optimizer.ratio"), 1),
+    **dict.fromkeys(("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads"), False),
+    **dict.fromkeys(("bf16.bf16_optimizer_states", "zero_optimization.offload_optimizer.super_offload"), False),
+    **{f"zero_optimization.zero_quantized_{what}": False for what in ("weights", "nontrainable_weights", "gradients")},
+    **dict.fromkeys(
+        ("zero_optimization.legacy_stage1", "zero_optimization.stage3_use_all_reduce_for_fetch_params"), False
+    ),
+}
 # The stages at which the other keys of `zero_optimization` have an effect, besides those named `stage3_...`.
 _STAGES = {
     "round_robin_gradients": (1, 2),
     **dict.fromkeys(("contiguous_gradients", "overlap_comm", "reduce_scatter"), (1, 2, 3)),
 }
-# Older spellings, which DeepSpeed still takes.
+# Other spellings, which DeepSpeed takes too.
 _RENAMED = {
     "bfloat16": "bf16",
     "zero_optimization.cpu_offload": "offload_optimizer",
     **dict.fromkeys(("zero_optimization.cpu_offload_param", "zero_optimization.cpu_offload_params"), "offload_param"),
+    **{f"zero_optimization.{name}": f"stage3_{name}" for name in (*STAGE_3_SIZES, "model_persistence_threshold")},
 }
 _REFUSED = {
     "aio": NO_NVME,
@@ -189,6 +203,9 @@ def _parse(section: Any, schema: Schema, prefix: str, ignored: list[str], faults
                 faults.append(str(error))
         elif path in _NO_EFFECT:
             ignored += [] if _spells(value, "false") else [path]
+        elif path in _OFF:
+            if not _spells(value, str(_OFF[path]).lower(), str(float(_OFF[path]))):
+                faults.append(f"{path}={value!r} is not available. Remove it, or write {str(_OFF[path]).lower()}.")
         elif not (isinstance(value, Mapping) and _spells(value.get("enabled"), "false")):
             hint = f": {_REFUSED[path]}. Remove it." if path in _REFUSED else f".{suggest(key, schema)}"
             faults.append(f"it cannot hold {path!r}{hint}")

@@ -44,7 +44,12 @@ SCHEDULES = {
     "WarmupLR": {"last_batch_iteration": -1, "warmup_min_lr": 0.001, "warmup_max_lr": 0.03, "warmup_num_steps": 5},
     "WarmupDecayLR": {"warmup_max_lr": 0.02, "warmup_num_steps": 3, "total_num_steps": 12, "warmup_type": "linear"},
     "WarmupCosineLR": {"warmup_min_ratio": 0.1, "warmup_num_steps": 3, "total_num_steps": 12},
-    "OneCycle": {"cycle_min_lr": 0.002, "cycle_max_lr": 0.02, "cycle_first_step_size": 4, "cycle_second_step_size": None},
+    "OneCycle": {
+        "cycle_min_lr": 0.002,
+        "cycle_max_lr": 0.02,
+        "cycle_first_step_size": 4,
+        "cycle_second_step_size": None,
+    },
     "LRRangeTest": {"lr_range_test_min_lr": 0.005, "lr_range_test_step_size": 4},
     "CosineAnnealingLR": {"T_max": 12},
 }
@@ -214,6 +219,8 @@ def test_a_conflict_or_an_open_value_is_an_error_before_training(run, config, mo
     ("config", "message"),
     [
         (optimizer("OneBitAdam", cuda_aware=True), "DeepSpeed removed it. Write 'Adam'"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 8}}, "size=8 is not available. Remove it, or write 1"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "not available. Remove it, or write false"),
         (optimizer("Adma"), "optimizer.type='Adma' is not valid.*'AdamW'"),
         (optimizer("Adam", weight_decai=1), "Did you mean 'weight_decay'"),
         (optimizer("Adam", max_grad_norm=1), "Use gradient_clipping"),
@@ -237,3 +244,17 @@ def test_older_spellings(offload):
     )
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     assert strategy.config == {"zero_optimization": zero, "bf16": {"enabled": True}}
+
+
+def test_a_file_may_list_features_that_it_leaves_off():
+    zero = {
+        "stage": 3,
+        "max_live_parameters": 3e7,
+        "offload_optimizer": {"device": "cpu", "ratio": 1.0},
+        "zero_hpz_partition_size": 1,
+        **dict.fromkeys(("memory_efficient_linear", "zero_quantized_weights", "zero_quantized_gradients"), False),
+    }
+    with pytest.warns(UserWarning, match=r"no effect here: checkpoint\.$"):
+        strategy = StokeDeepSpeedStrategy(config={"zero_optimization": zero, "checkpoint": {"tag_validation": "Warn"}})
+    kept = {"stage": 3, "stage3_max_live_parameters": 3e7, "offload_optimizer": {"device": "cpu"}}
+    assert strategy.config == {"zero_optimization": kept}
