@@ -79,8 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "describe a checkpoint without loading its tensors")
     export = add("export", "write a checkpoint as safetensors, as a peft adapter, or as a single file")
     convert = add("convert", "write a folder of Lightning's deepspeed, fsdp or ModelParallelStrategy as one file")
-    for command in (inspect, export, convert):
+    for command in (inspect, export):
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, a sharded folder or a ZeRO folder")
+    convert.add_argument("checkpoint", metavar="CHECKPOINT", help="a sharded folder or a ZeRO folder")
     convert.add_argument("out", metavar="OUT", help="the file to write")
     convert.add_argument(
         "--weights_only",

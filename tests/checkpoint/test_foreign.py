@@ -221,6 +221,12 @@ def test_convert_does_not_write_over_a_part_of_its_source(tmp_path):
     assert contents(source) == contents(kept("fsdp"))
 
 
+@pytest.mark.parametrize("source", ["fsdp-file.ckpt", "zero2.ckpt/checkpoint/mp_rank_00_model_states.pt"])
+def test_convert_does_not_pass_a_copy_off_as_converted(source, tmp_path, capsys):
+    assert main(["convert", str(FIXTURES / source), str(tmp_path / "a.ckpt")]) == 2
+    assert "is a file, and convert takes a folder" in capsys.readouterr().err and not os.listdir(tmp_path)
+
+
 # What is refused
 
 
