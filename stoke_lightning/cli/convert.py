@@ -13,8 +13,8 @@ def run(options: Namespace) -> int:
     if filesystem.isfile(name):
         # Lightning's `fsdp` numbers the optimizer's state its own way in a file, and only the module can undo that.
         raise Mistake(
-            f"{options.checkpoint} is a file, and convert takes a folder. If it is part of one, pass that. A checkpoint "
-            "in a single file resumes under a Stoke strategy as it is."
+            f"{options.checkpoint} is a file, and convert takes a folder. If it is part of one, pass that. A "
+            "checkpoint in a single file resumes under a Stoke strategy as it is."
         )
     folder_to_file(options.checkpoint, options.out, weights_only=options.weights_only == "true")
     print(f"Wrote {printable(options.out)}")

@@ -231,6 +231,17 @@ class CastModule:
         self._buffers, self._forwards, self._unrounded = [], [], []
 
 
+def remove_casts(copy: nn.Module) -> None:
+    """From the `forward` of a module that was copied during a run. Its children keep theirs."""
+    forward = cast = vars(copy).get("forward")
+    while isinstance(forward, (_CastForward, _LayerForward)) or getattr(forward, "func", None) is _in_full_precision:
+        forward = forward.args[0] if isinstance(forward, partial) else forward.forward  # type: ignore[union-attr]
+    if forward is not cast:
+        del copy.forward
+        if forward != copy.forward:
+            vars(copy)["forward"] = forward
+
+
 def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     args, kwargs = cast_floats((args, kwargs), torch.float32, only=HALF_TYPES)
     return forward(*args, **kwargs)

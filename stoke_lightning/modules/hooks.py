@@ -40,5 +40,14 @@ def without_users_hooks(tables: Iterable[dict[int, Any] | None]) -> Iterator[lis
                 table.update(hooks)
 
 
+def remove_our_hooks(copy: torch.nn.Module) -> None:
+    """From a module that was copied during a run, so that it can be unpickled without this package."""
+    tables = [table for name, table in vars(copy).items() if "_hooks" in name and isinstance(table, dict)]
+    ours = {key for table in tables for key, hook in table.items() if _is_ours(hook)}
+    for table in tables:  # some only hold the options of a hook, under its key
+        for key in ours & table.keys():
+            del table[key]
+
+
 def _is_ours(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("stoke_lightning.")

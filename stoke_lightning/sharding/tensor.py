@@ -107,7 +107,13 @@ class ShardedTensor(View):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as a plain tensor, on the host, since `torch.save` keeps every tensor until the last is pickled."""
-        return self._as_if_plain(self.plain().cpu()).__reduce_ex__(protocol)
+        plain = self._as_if_plain(self.plain().cpu())
+        if isinstance(self, nn.Parameter):  # models mark their parameters, as for no weight decay
+            attributes = vars(self).items()
+            vars(plain).update(
+                item for item in attributes if not type(item[1]).__module__.startswith("stoke_lightning.")
+            )
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with torch.no_grad():

@@ -15,9 +15,11 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerStatus
 
+from stoke_lightning.checkpoint.hyperparameters import with_plain_modules
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.names import with_keys_of
 from stoke_lightning.trainer import hooks
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
@@ -54,9 +56,18 @@ def _saving(trainer: Trainer) -> Iterator[None]:
                 stack.enter_context(plugin.saving(strategy.peers()))
         elif run is not None and run.step is not None and not run.step.view.plain:
             specialize(strategy, SavesMasters, stack)  # which a finished fit has undone
+        if trainer.is_global_zero and run and run.engine and run.engine.wrapped and not run.engine.view.plain:
+            Patch.DUMP_CHECKPOINT.on(trainer._checkpoint_connector, partial(_dump_plainly, run.engine), stack)
         yield
     if isinstance(plugin, StokeCheckpointIO) and trainer.state.status != TrainerStatus.RUNNING:
         plugin.wait()  # no training goes on beside it, and nothing later would raise its error
+
+
+def _dump_plainly(engine: Engine, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    checkpoint, key = original(*args, **kwargs), LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
+    if key in checkpoint:
+        checkpoint[key] = with_plain_modules(checkpoint[key], engine, checkpoint.get("state_dict", {}))
+    return checkpoint
 
 
 def refuse_links_to_unfinished_saves(trainer: Trainer) -> None:

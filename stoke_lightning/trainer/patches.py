@@ -55,7 +55,7 @@ class Patch(Enum):
     MODULE_HOOK = call, "_call_lightning_module_hook", "for the extra hooks around schedulers and `zero_grad`"
     CALLBACK_HOOKS = call, "_call_callback_hooks", "for our callbacks, whose order must not matter"
     SAVE = Trainer, "save_checkpoint", "to meet the other ranks before the tensors are collected"
-    DUMP_CHECKPOINT = _CheckpointConnector, "dump_checkpoint", "to call `postprocess_checkpoint`"
+    DUMP_CHECKPOINT = _CheckpointConnector, "dump_checkpoint", "for `postprocess_checkpoint` and hyperparameters"
     OPEN_CHECKPOINT = _CheckpointConnector, "resume_start", "for the hooks around the opening of a checkpoint"
     LOAD_FROM_CHECKPOINT = saving, "_load_state", "to load plain keys into a module with compiled parts"
     READ_FOR_MODULE = saving, "pl_load", "for `load_from_checkpoint` to read OmegaConf's containers in our files"
