@@ -107,7 +107,10 @@ class ShardedTensor(View):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as a plain tensor, on the host, since `torch.save` keeps every tensor until the last is pickled."""
-        plain = self._as_if_plain(self.plain().cpu())
+        return self.pickled_with(self.plain().cpu(), protocol)
+
+    def pickled_with(self, values: Tensor, protocol: Any) -> Any:
+        plain = self._as_if_plain(values)
         if isinstance(self, nn.Parameter):  # models mark their parameters, as for no weight decay
             attributes = vars(self).items()
             vars(plain).update(

@@ -15,7 +15,6 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from stoke_lightning.checkpoint.hyperparameters import with_plain_modules
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
 from stoke_lightning.checkpoint.storage.reading import open_checkpoint
@@ -24,6 +23,7 @@ from stoke_lightning.modules.names import with_keys_of
 from stoke_lightning.trainer import hooks
 from stoke_lightning.trainer.checkpoint_io import StokeCheckpointIO
 from stoke_lightning.trainer.finetuning import loading
+from stoke_lightning.trainer.hyperparameters import with_plain_modules
 from stoke_lightning.trainer.patches import Patch, setting, specialize
 from stoke_lightning.trainer.run import run_of
 from stoke_lightning.trainer.state import SavesMasters
