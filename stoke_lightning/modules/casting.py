@@ -248,6 +248,24 @@ def _is_torchs(module: nn.Module) -> bool:
     return getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
 
 
+def remove_casts(copy: nn.Module) -> None:
+    """From the `forward` of a module that was copied during a run. Its children keep theirs."""
+    forward = cast = vars(copy).get("forward")
+    while (inner := _behind(forward)) is not None:
+        forward = inner
+    if forward is not cast:
+        del copy.forward
+        if forward != copy.forward:
+            vars(copy)["forward"] = forward
+
+
+def _behind(forward: Any) -> Any:
+    """What one of our wrappers calls, or None. That of a split block is copied as a `partial` with no arguments."""
+    if isinstance(forward, partial) and not forward.keywords:
+        return forward.args[0] if forward.func is _in_full_precision else None if forward.args else forward.func
+    return forward.forward if isinstance(forward, (_CastForward, _LayerForward)) else None
+
+
 def _in_full_precision(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     args, kwargs = cast_floats((args, kwargs), torch.float32, only=HALF_TYPES)
     return forward(*args, **kwargs)

@@ -33,7 +33,8 @@ def test_the_pages_commands(stoke, project):
         assert done.status == 0, done.err
         assert (project / "runs").exists() == (len(outputs) >= 2)
         outputs.append(done.out)
-    doctor, dry, _, _, validated, inspected, _ = outputs
+    doctor, dry, _, _, validated, inspected, _, planned = outputs
+    assert "num_nodes: 8\n  strategy: stoke_ddp" in planned
     assert re.search(r"stoke_fsdp +yes", doctor) and "dry run passed" in dry
     assert re.search(r"peft +\d.*\nbitsandbytes +(\d|not installed. For QLoRA).*\ntorchao ", doctor)
     rows = re.findall(r"checkpoint_(\d+).ckpt +(\S+)", validated)
