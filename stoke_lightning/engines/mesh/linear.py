@@ -26,6 +26,7 @@ class SlicedLayers:
     def forget(self) -> None:
         self._shared = None
 
+    @torch.compiler.disable
     def forward(self, layer: nn.Module, style: Style, original: Callable[..., Tensor], input: Tensor) -> Tensor:
         """The layer's own `forward` runs, so that casts and float8 apply."""
         if (slices := self._slices()) is None:
