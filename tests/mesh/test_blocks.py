@@ -26,3 +26,55 @@ def compiled(case, grid):
 @pytest.mark.parametrize("grid", [TENSOR, CONTEXT], ids=str)
 def test_compiled_blocks(ranks, grid):
     assert_matches(Case().reference(), ranks(2)(fit_on, "stoke_fsdp", grid, Case(), model=compiled))
+
+
+class PenalisesALayer(LanguageModel):
+    def __init__(self, name, case, grid):
+        super().__init__(case, grid)
+        self.name = name
+
+    def training_step(self, batch):
+        return with_penalty_on(self.name, self.net, batch)
+
+
+def with_penalty_on(name, net, batch):
+    kept = []
+    with net.get_submodule(name).register_forward_hook(lambda _, __, output: kept.append(output)):
+        return mean_loss(net, batch) + kept[0].mean(1).square().mean()
+
+
+class BalancesExperts(LanguageModel):
+    def __init__(self, case, grid):
+        super().__init__(case, grid)
+        self.net = of_transformers("Mixtral", num_local_experts=4, output_router_logits=True)
+
+    def training_step(self, batch):
+        return self.net(batch["input_ids"], labels=batch["input_ids"]).loss
+
+
+def refused_loss(grid, model):
+    module = model(Case(), grid)
+    start = snapshot(module)
+    with pytest.raises(ValueError) as caught:
+        trainer_on("stoke_fsdp", grid, Case()).fit(module)
+    assert_identical(start, snapshot(module))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("grid", "model", "parts"),
+    [
+        (TENSOR, partial(PenalisesALayer, "blocks.1.up"), "features"),
+        (CONTEXT, partial(PenalisesALayer, "blocks.1.down"), "positions"),
+        (CONTEXT, BalancesExperts, "positions"),
+    ],
+    ids=["features", "positions", "experts"],
+)
+def test_a_loss_on_one_ranks_part_is_refused(ranks, grid, model, parts):
+    assert all(f"each rank only some {parts}" in found for found in ranks(2)(refused_loss, grid, model))
+
+
+@pytest.mark.parametrize(("grid", "name"), [(TENSOR, "blocks.1.down"), (CONTEXT, "blocks.0")], ids=str)
+def test_a_loss_on_whole_activations(ranks, grid, name):
+    states = ranks(2)(fit_on, "stoke_fsdp", grid, Case(), model=partial(PenalisesALayer, name))
+    assert_matches(Case().reference(partial(with_penalty_on, name)), states)

@@ -23,12 +23,13 @@ class Share(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, factor: float) -> Tensor:
-        ctx.axis, ctx.factor = axis, factor
+        ctx.arguments = axis, factor
         return tensor.detach()  # not a view, so it may be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _scaled(Sum.apply(grad, ctx.axis, 1 / ctx.factor), ctx.factor), None, None
+        axis, factor = ctx.arguments
+        return _scaled(Sum.apply(grad, axis, 1 / factor), factor), None, None
 
 
 class Sum(torch.autograd.Function):
@@ -36,12 +37,13 @@ class Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, factor: float) -> Tensor:
-        ctx.axis, ctx.factor = axis, factor
+        ctx.arguments = axis, factor
         return axis.sum(tensor.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _scaled(Share.apply(grad, ctx.axis, 1 / ctx.factor), ctx.factor), None, None
+        axis, factor = ctx.arguments
+        return _scaled(Share.apply(grad, axis, 1 / factor), factor), None, None
 
 
 class Split(torch.autograd.Function):
@@ -91,3 +93,19 @@ class Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return Exchange.apply(grad, *ctx.arguments), None, None, None
+
+
+def depends_on_a_part(loss: Tensor, axis: Axis, starts: Sequence[Any]) -> bool:
+    """Whether a way leads to it from one of those functions on this axis, on which the ranks' parts are never joined."""
+    opening, closing = (tuple(function._backward_cls for function in each) for each in (starts, (Join, Sum)))
+    waiting: list[Any] = [loss.grad_fn]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if not isinstance(node, opening + closing) or node.arguments[0] is not axis:
+            waiting.extend(before for before, _ in node.next_functions)
+        elif isinstance(node, opening):
+            return True
+    return False

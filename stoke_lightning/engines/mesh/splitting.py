@@ -7,11 +7,12 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import is_split_call
 from stoke_lightning.engines.mesh.block import SplitBlock, replace_forward
+from stoke_lightning.engines.mesh.collectives import Exchange, Share, Split, depends_on_a_part
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, positional_names
 from stoke_lightning.engines.mesh.trial import Trial, Verdict, is_cache
@@ -96,3 +97,18 @@ def refuse_idle_context(calls: Collection[SplitCalls], size: int) -> None:
             f"context_parallel={size} would split nothing: no block calls `scaled_dot_product_attention` or "
             "`nn.MultiheadAttention`. Give a transformers model attn_implementation='sdpa'."
         )
+
+
+def refuse_partial_loss(loss: Tensor, mesh: Mesh) -> None:
+    """The trial sees only what a block returns. A hook or an attribute may hand out more."""
+    # On the context's axis `Share` also gives a block its whole arguments, which it may return.
+    for setting, parts, axis, starts in (
+        ("context_parallel", "positions", mesh.context, (Split, Exchange)),
+        ("tensor_parallel", "features", mesh.tensor, (Split, Share)),
+    ):
+        if axis.size > 1 and depends_on_a_part(loss, axis, starts):
+            raise ValueError(
+                f"The loss uses a tensor from within a block, of which {setting}={axis.size} gives each rank only some "
+                f"{parts}. Have the block return the activations, and compute that term from them, or train without "
+                f"{setting}. The experts of a transformers model hand out such tensors with output_router_logits=True."
+            )

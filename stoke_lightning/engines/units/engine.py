@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.distributed.turns import AGREEMENT, Post
-from stoke_lightning.engines.mesh.splitting import refuse_idle_context
+from stoke_lightning.engines.mesh.splitting import refuse_idle_context, refuse_partial_loss
 from stoke_lightning.engines.reduction import ReducedGradients
 from stoke_lightning.engines.units.calls import lone_call_error
 from stoke_lightning.engines.units.schedule import END
@@ -131,6 +131,8 @@ class UnitEngine(WrappingEngine):
     def watch_loss(self, loss: Tensor) -> AbstractContextManager[Any]:
         if not loss.requires_grad:
             return nullcontext()
+        if self.options.splitting is not None:
+            refuse_partial_loss(loss, self.options.splitting.mesh)
         return loss.register_hook(lambda _: gather_where_bypassed(loss, self._pass.calls))
 
     def is_needed_by(self, loss: Tensor) -> bool:
