@@ -78,3 +78,44 @@ def test_a_loss_on_one_ranks_part_is_refused(ranks, grid, model, parts):
 def test_a_loss_on_whole_activations(ranks, grid, name):
     states = ranks(2)(fit_on, "stoke_fsdp", grid, Case(), model=partial(PenalisesALayer, name))
     assert_matches(Case().reference(partial(with_penalty_on, name)), states)
+
+
+class WithBlock(Case):
+    """`net` is the block's class."""
+
+    def make_net(self):
+        torch.manual_seed(0)
+        return Decoder(self.net)
+
+
+def fit_with_block(grid, block, **settings):
+    module = LanguageModel(WithBlock(block), grid)
+    trainer_on("stoke_fsdp", grid, Case(), settings=settings).fit(module)
+    return snapshot(module.net)
+
+
+class Gained(Block):
+    """Its gain works on slices, so the ranks must sum its gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, hidden, angles, mask, gains=False):
+        hidden = super().forward(hidden, angles, mask)
+        return hidden + self.down(self.gain * self.up(hidden)) if gains else hidden
+
+
+class GainsInTraining(Gained):
+    def forward(self, hidden, angles, mask):
+        return super().forward(hidden, angles, mask, self.training)
+
+
+class GainsInItsSecondCall(Gained):
+    def __call__(self, hidden, angles, mask):
+        return super().__call__(super().__call__(hidden, angles, mask, False), angles, mask, True)
+
+
+@pytest.mark.parametrize("block", [GainsInTraining, GainsInItsSecondCall])
+def test_a_weight_that_only_some_calls_use(ranks, block):
+    assert_matches(WithBlock(block).reference(), ranks(2)(fit_with_block, TENSOR, block))

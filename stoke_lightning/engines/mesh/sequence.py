@@ -43,8 +43,9 @@ class Arguments:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Calls of one kind are split alike."""
-        return tuple((name, tensor.ndim) for name, tensor in self.tensors.items() if not _is_mask(name))
+        """Calls of one kind are split alike. A flag may choose other code, with other weights."""
+        flags = ((name, leaf) for name, leaf in self.leaves.items() if isinstance(leaf, (bool, str)))
+        return *flags, *((name, tensor.ndim) for name, tensor in self.tensors.items() if not _is_mask(name))
 
 
 def positional_names(block: nn.Module) -> list[str]:

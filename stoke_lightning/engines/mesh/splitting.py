@@ -74,7 +74,7 @@ class SplitCalls:
 
     @torch.compiler.disable
     def _cuts_for(self, arguments: Arguments) -> Cuts | None:
-        verdict, mesh = self._verdicts.get(kind := arguments.kind), self._splitting.mesh
+        verdict, mesh = self._verdicts.get(kind := (self._block.training, *arguments.kind)), self._splitting.mesh
         if verdict is None or not verdict.is_final:
             try:
                 verdict = Trial(self._block, self._splitting.plan, mesh, self._device).run(arguments)

@@ -8,15 +8,18 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import AttentionLengths
 from stoke_lightning.engines.mesh.block import SplitBlock
@@ -71,22 +74,26 @@ class Trial:
             torch.enable_grad(),
             torch.autocast(device.type, enabled=False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            ExitStack() as stack,
         ):
+            stack.callback(restore_random_state, collect_random_state(device), device)
             yield
 
     def _run_whole(self, arguments: Arguments) -> tuple[dict[Any, Tensor], list[int]]:
+        """In training mode, unless it then draws random numbers, which would differ between the two runs."""
         errors: list[Exception] = []
-        for self._dtype in _TOLERANCES:
+        for self._dtype, self._trains in product(_TOLERANCES, (True, False)):
             self._draw(arguments)
+            state = collect_random_state(self._device)
             try:
                 with AttentionLengths() as attention:
                     output = self._arguments.call(self._twin(self._block, {}).forward, {})
                 whole = self._results(output)
+                failed = self._trains and state != collect_random_state(self._device)
             except (RuntimeError, ValueError, AssertionError) as error:
-                errors.append(error)
-            failed = torch.tensor(float(len(errors) > [*_TOLERANCES].index(self._dtype)), device=self._device)
-            if not self._mesh.batch.sum(failed):
+                errors += [error] * (not self._trains)
+                failed = True
+            if not self._mesh.batch.sum(torch.tensor(float(failed), device=self._device)):
                 return whole, attention.lengths
         raise RuntimeError(f"A copy of it does not run with random weights: {[*errors, 'on another rank'][0]}")
 
@@ -132,7 +139,8 @@ class Trial:
             _parameters={name: self._weights.get(param, param) for name, param in module._parameters.items()},  # type: ignore[arg-type]
             _buffers={name: its if its is None else self._converted(its) for name, its in module._buffers.items()},
             _modules={name: its if its is None else self._twin(its, twins) for name, its in module._modules.items()},
-            training=module.training and isinstance(module, _BatchNorm),  # no dropout
+            training=module.training
+            and (not isinstance(module, _DropoutNd) if self._trains else isinstance(module, _BatchNorm)),
         )
         return twin
 
