@@ -119,3 +119,40 @@ class GainsInItsSecondCall(Gained):
 @pytest.mark.parametrize("block", [GainsInTraining, GainsInItsSecondCall])
 def test_a_weight_that_only_some_calls_use(ranks, block):
     assert_matches(WithBlock(block).reference(), ranks(2)(fit_with_block, TENSOR, block))
+
+
+class DropsPaths(Block):
+    """As timm's `DropPath` and fairseq's LayerDrop do, beside dropout."""
+
+    def forward(self, hidden, angles, mask):
+        if self.training and torch.rand(()) < 0.2:
+            return hidden * 1
+        return self.drop(super().forward(hidden, angles, mask))
+
+    def drop(self, hidden):
+        kept = hidden.new_empty(len(hidden), 1, 1).bernoulli_(0.5) if self.training else 1
+        return F.dropout(hidden, 0.1, self.training) * kept
+
+
+class DropsPathsAgain(DropsPaths):
+    def drop(self, hidden):
+        return checkpoint(super().drop, hidden, use_reentrant=False)
+
+
+def dropped_positions():
+    module, dropped = LanguageModel(WithBlock(DropsPaths, steps=8), CONTEXT), []
+    module.net.blocks[0].register_forward_hook(lambda _, __, output: dropped.append((output == 0).all(-1)))
+    trainer_on("stoke_ddp", CONTEXT, Case()).fit(module)
+    return torch.cat(dropped)
+
+
+def test_stochastic_depth_drops_whole_samples(ranks):
+    dropped, others = ranks(2)(dropped_positions)
+    assert torch.equal(dropped, others) and torch.equal(dropped.all(1), dropped.any(1))
+    assert 0.2 < dropped.float().mean() < 0.8
+
+
+def test_a_checkpoint_draws_the_same_paths_again(ranks):
+    plain, _ = ranks(2)(fit_with_block, CONTEXT, DropsPaths)
+    assert_identical(plain, *ranks(2)(fit_with_block, CONTEXT, DropsPathsAgain))
+    assert_identical(plain, *ranks(2)(fit_with_block, CONTEXT, DropsPaths, activation_checkpointing=True))

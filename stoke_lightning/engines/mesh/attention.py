@@ -17,6 +17,7 @@ from torch.utils import checkpoint as checkpoints
 from stoke_lightning.distributed.mesh import Axis
 from stoke_lightning.engines.mesh.collectives import Exchange, Join, Share
 from stoke_lightning.engines.mesh.plan import listed_divisors
+from stoke_lightning.engines.mesh.randomness import DRAWS, RandomNumbers
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -45,10 +46,11 @@ class AttentionLengths(TorchFunctionMode):
 
 
 class SplitAttention(TorchFunctionMode):
-    def __init__(self, axis: Axis, sizes: Sequence[int]) -> None:
+    def __init__(self, axis: Axis, sizes: Sequence[int], numbers: RandomNumbers) -> None:
         """`sizes`: each rank's number of positions."""
         super().__init__()
         self._axis, self._sizes, self._own = axis, sizes, sizes[axis.place]
+        self._numbers = numbers
         self._is_active = self._is_recomputed = False
 
     @contextmanager
@@ -64,7 +66,10 @@ class SplitAttention(TorchFunctionMode):
             yield
 
     def _again(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        count = self._numbers.count
+
         def run(*args: Any, **kwargs: Any) -> Any:
+            self._numbers.count = count
             with overriding(self, _is_recomputed=True) if self._is_active else self.applied():
                 return function(*args, **kwargs)
 
@@ -75,6 +80,8 @@ class SplitAttention(TorchFunctionMode):
             return self._by_heads(*args, **(kwargs or {}))
         if function is F.multi_head_attention_forward:
             return self._on_every_rank(function, *args, **(kwargs or {}))
+        if function in DRAWS:
+            return self._numbers.draw(function, *args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
     def _check(self, query: Tensor, key: Tensor, dims: int, dim: int) -> None:

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import SplitAttention
 from stoke_lightning.engines.mesh.linear import SlicedLayers, Slices
-from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts, own_random_numbers
+from stoke_lightning.engines.mesh.randomness import RandomNumbers
+from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts
 from stoke_lightning.engines.mesh.styles import Style
 from stoke_lightning.utils.overrides import overriding
 
@@ -51,17 +52,22 @@ class SplitBlock:
         """Without `cuts`, every rank has the whole sequence."""
         if cuts is None:
             return arguments.call(self.on_parts(forward, None), {})
-        return call_in_parts(self._mesh.context, cuts, arguments, partial(self.on_parts, forward))
+        assert arguments.hidden is not None
+        on_parts = partial(self.on_parts, forward, shape=arguments.tensors[arguments.hidden].shape, dim=cuts.dim)
+        return call_in_parts(self._mesh.context, cuts, arguments, on_parts)
 
-    def on_parts(self, forward: Callable[..., Any], sizes: Sequence[int] | None) -> Callable[..., Any]:
+    def on_parts(
+        self, forward: Callable[..., Any], sizes: Sequence[int] | None, shape: Sequence[int] = (), dim: int = 0
+    ) -> Callable[..., Any]:
         """Checkpointing lies within the split, so that a rank keeps only its part of the input."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 stack.callback(self._layers.forget)
                 if sizes is not None:
-                    stack.enter_context(own_random_numbers(self._mesh.context, self._device))
-                    stack.enter_context(SplitAttention(self._mesh.context, sizes).applied())
+                    numbers = RandomNumbers(self._mesh.context.place, self._device, shape, dim)
+                    stack.enter_context(numbers.applied())
+                    stack.enter_context(SplitAttention(self._mesh.context, sizes, numbers).applied())
                 return forward(*args, **kwargs)
 
         return partial(checkpoint, run, use_reentrant=False) if self._recomputes else run

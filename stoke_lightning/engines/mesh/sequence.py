@@ -5,12 +5,9 @@ over ranks, as in data parallelism, and the engine's reduction needs to know not
 """
 
 import inspect
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, tree_unflatten
 
@@ -104,20 +101,3 @@ def call_in_parts(
         return Join.apply(part, axis, cuts.dim, sizes, axis.size) if is_part else part
 
     return tree_map_only(Tensor, join, arguments.call(forward(sizes), parts))
-
-
-@contextmanager
-def own_random_numbers(axis: Axis, device: torch.device) -> Iterator[None]:
-    """Each part of the sequence gets its own dropout masks, and afterwards the ranks' generators agree again."""
-    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    shared = module.get_rng_state()
-    seed = zlib.crc32(shared.numpy().data, axis.place)
-    (torch.default_generator if device.type == "cpu" else module).manual_seed(seed)
-    own = module.get_rng_state()
-    try:
-        yield
-    finally:
-        has_drawn = not torch.equal(own, module.get_rng_state())
-        module.set_rng_state(shared)
-        if has_drawn:  # or the next block would get the same seed
-            torch.rand(1, device=device)
