@@ -95,13 +95,16 @@ class Exchange(torch.autograd.Function):
         return Exchange.apply(grad, *ctx.arguments), None, None, None
 
 
-def depends_on_a_part(loss: Tensor, axis: Axis, starts: Sequence[Any]) -> bool:
-    """Whether a way leads to it from one of those functions on this axis, on which the ranks' parts are never joined."""
+def depends_on_a_part(loss: Tensor, axis: Axis, starts: Sequence[Any], opaque: Sequence[str] = ()) -> bool:
+    """Whether a way leads to it from one of those functions on this axis, on which the ranks' parts are never joined.
+
+    `opaque` names the nodes that may join them unseen.
+    """
     opening, closing = (tuple(function._backward_cls for function in each) for each in (starts, (Join, Sum)))
     waiting: list[Any] = [loss.grad_fn]
     seen = {None}
     while waiting:
-        if (node := waiting.pop()) in seen:
+        if (node := waiting.pop()) in seen or node.name() in opaque:
             continue
         seen.add(node)
         if not isinstance(node, opening + closing) or node.arguments[0] is not axis:

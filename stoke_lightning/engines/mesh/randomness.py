@@ -54,6 +54,10 @@ class RandomNumbers:
         like = given if isinstance(given, Tensor) else function(*args, **kwargs | {"device": "meta", "generator": None})
         if like.shape != self._one_position and [size for size in like.shape if size != 1] not in ([], [self._samples]):
             return function(*args, **kwargs)
+        return self._draw_alike(function, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _draw_alike(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         self.count += 1
         with self._seeded(f"draw {self.count}"):
             return function(*args, **kwargs)

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only, tree_unflatten
 
@@ -16,6 +17,8 @@ from stoke_lightning.engines.mesh.collectives import Join, Share, Split
 
 # transformers turns causal masking off for a single query.
 LEAST_POSITIONS = 2
+# A compiled graph would hide these nodes from `depends_on_a_part`.
+_split, _join = torch.compiler.disable(Split.apply), torch.compiler.disable(Join.apply)
 
 
 class Arguments:
@@ -89,7 +92,7 @@ def call_in_parts(
         if (dim := cuts.dims.get(name)) is None:
             parts[name] = Share.apply(tensor, axis, 1 / axis.size) if tensor.requires_grad else tensor
         elif tensor.shape[dim] == length:
-            parts[name] = Split.apply(tensor, axis, dim, sizes, 1 / axis.size)
+            parts[name] = _split(tensor, axis, dim, sizes, 1 / axis.size)
         else:
             raise RuntimeError(
                 f"Context parallelism splits the argument {name} along its dimension {dim}, which had the sequence's "
@@ -98,6 +101,6 @@ def call_in_parts(
 
     def join(part: Tensor) -> Tensor:
         is_part = part.ndim > 2 and part.shape[cuts.dim] == sizes[axis.place]
-        return Join.apply(part, axis, cuts.dim, sizes, axis.size) if is_part else part
+        return _join(part, axis, cuts.dim, sizes, axis.size) if is_part else part
 
     return tree_map_only(Tensor, join, arguments.call(forward(sizes), parts))

@@ -102,11 +102,17 @@ def refuse_idle_context(calls: Collection[SplitCalls], size: int) -> None:
 def refuse_partial_loss(loss: Tensor, mesh: Mesh) -> None:
     """The trial sees only what a block returns. A hook or an attribute may hand out more."""
     # On the context's axis `Share` also gives a block its whole arguments, which it may return.
-    for setting, parts, axis, starts in (
-        ("context_parallel", "positions", mesh.context, (Split, Exchange)),
-        ("tensor_parallel", "features", mesh.tensor, (Split, Share)),
+    for setting, parts, axis, starts, opaque in (
+        ("context_parallel", "positions", mesh.context, (Split, Exchange), ()),
+        (
+            "tensor_parallel",
+            "features",
+            mesh.tensor,
+            (Split, Share),
+            ("CompiledFunctionBackward", "CheckpointFunctionBackward"),
+        ),
     ):
-        if axis.size > 1 and depends_on_a_part(loss, axis, starts):
+        if axis.size > 1 and depends_on_a_part(loss, axis, starts, opaque):
             raise ValueError(
                 f"The loss uses a tensor from within a block, of which {setting}={axis.size} gives each rank only some "
                 f"{parts}. Have the block return the activations, and compute that term from them, or train without "
