@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import save_file
 
@@ -74,3 +75,29 @@ def fit_from_safetensors(path):
 def test_each_rank_reads_its_slices_from_safetensors(ranks, tmp_path):
     save_file(CASE.make_net().blocks.state_dict(), tmp_path / "model.safetensors")
     assert_matches(CASE.reference(), ranks(4)(fit_from_safetensors, tmp_path / "model.safetensors"))
+
+
+class CountsTokens(LanguageModel):
+    def __init__(self, case, grid):
+        super().__init__(case, grid)
+        self.tokens = torchmetrics.SumMetric()
+
+    def training_step(self, batch):
+        self.tokens(batch["attention_mask"].sum())
+        self.log("tokens", self.tokens, on_step=False, on_epoch=True)
+        return super().training_step(batch)
+
+
+def count_tokens(grid, folder, path=None):
+    saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer = trainer_on("stoke_fsdp", grid, CASE, callbacks=[saving], enable_checkpointing=True)
+    trainer.fit(CountsTokens(CASE, grid), ckpt_path=path)
+    return trainer.callback_metrics["tokens"].item()
+
+
+@pytest.mark.all_variants_only
+@pytest.mark.parametrize("grids", [(Grid(data=2), TENSOR), (TENSOR, Grid(data=2)), (TENSOR, CONTEXT)], ids=str)
+def test_an_epochs_metric_goes_on_after_a_resume(ranks, grids, tmp_path):
+    ranks(2)(count_tokens, grids[0], tmp_path / "first")
+    found = ranks(2)(count_tokens, grids[1], tmp_path / "second", tmp_path / "first/step=2.ckpt")
+    assert found == [sum(sample["attention_mask"].sum() for sample in CASE.data())] * 2

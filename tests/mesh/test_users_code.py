@@ -324,6 +324,41 @@ def test_logs_and_metrics_count_each_sample_once(ranks, strategy):
         assert found == pytest.approx(logged, rel=1e-5) and its_others == others
 
 
+class Collects(LanguageModel):
+    """Its collections are fed by `update`, which shares one state among their members."""
+
+    def __init__(self, case, grid):
+        super().__init__(case, grid)
+        self.scores = torchmetrics.MetricCollection({name: torchmetrics.StatScores("binary") for name in "ab"})
+        self.judged, self.noted = torchmetrics.SumMetric(), []
+
+    def training_step(self, batch):
+        self.scores.update(*(batch["input_ids"][:, :2] % 2).T)
+        self.noted.append({name: value.tolist() for name, value in self.scores.compute().items()})
+        return super().training_step(batch)
+
+    def validation_step(self, batch):
+        self.judged.update(batch["attention_mask"].sum())
+
+    def val_dataloader(self):
+        return DataLoader(samples(4), 1)
+
+    def on_train_epoch_end(self):
+        self.noted.append(self.judged.compute().item())
+        self.judged.reset()
+
+
+def fit_collecting(strategy, grid):
+    module = Collects(CASE, grid)
+    trainer_on(strategy, grid, CASE, max_epochs=2, num_sanity_val_steps=0).fit(module)
+    return module.noted
+
+
+@pytest.mark.all_variants_only
+def test_a_collection_and_a_reset_of_what_validation_has_counted(ranks):
+    assert ranks(2)(fit_collecting, "stoke_ddp", TENSOR) == [fit_collecting("stoke_single", Grid())] * 2
+
+
 CALLBACKS = {
     "ema": lambda: WeightEMA(decay=0.5),
     "sparsity": lambda: Sparsity(sparsity=0.5),

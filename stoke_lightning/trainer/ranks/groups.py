@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_mean
 
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
@@ -52,9 +52,12 @@ class SharedBatches(Batches):
         self._trainer, self._axis, self._agreement = trainer, axis, agreement
         # By `id`, since metrics overload `==`: each that training has changed, and its state before that.
         self._before: dict[int, tuple[Metric, dict[str, Any]]] = {}
+        self._in_forward: list[int] = []
         if axis.place:
             Patch.CHANGE_METRIC.on_class(self._note_change, until)
             Patch.SYNC_METRIC.on_class(self._before_sync, until)
+            Patch.FORWARD_METRIC.on_class(self._forward, until)
+            Patch.SHARE_METRIC_STATE.on_class(self._before_sharing, until)
             until.callback(self.count_once)
 
     def fetch(self, fetch: Callable[[], Any], is_dealt_by_us: bool) -> Any:
@@ -88,7 +91,9 @@ class SharedBatches(Batches):
     def _note_change(self, original: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         """An update and a reset both set the count before they touch the state."""
         if name == "_update_count" and "_defaults" in vars(metric) and not isinstance(metric, _ResultMetric):
-            if not self._trainer.training:
+            if value == 0 and id(metric) not in self._in_forward:  # a reset, which also ends what was there before
+                self._before.pop(id(metric), None)
+            elif not self._trainer.training:
                 self._undo(metric)
             elif metric.sync_on_compute and id(metric) not in self._before:
                 # A mean over ranks is right with repeats, and would be wrong with zeros.
@@ -99,12 +104,27 @@ class SharedBatches(Batches):
                 self._before[id(metric)] = metric, kept
         original(metric, name, value)
 
+    def _forward(self, original: Callable[..., Any], metric: Metric, /, *args: Any, **kwargs: Any) -> Any:
+        self._in_forward.append(id(metric))
+        try:
+            return original(metric, *args, **kwargs)
+        finally:
+            self._in_forward.pop()
+
+    def _before_sharing(
+        self, original: Callable[..., None], metrics: MetricCollection, *args: Any, **kwargs: Any
+    ) -> None:
+        """The members of a compute group are about to take the state of its first."""
+        for metric in metrics.children():
+            self._undo(metric)
+        original(metrics, *args, **kwargs)
+
     def _before_sync(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("should_sync", True):  # `forward` computes the batch's value without
             self._undo(metric)
         original(metric, *args, **kwargs)
 
-    def _undo(self, metric: Metric) -> None:
+    def _undo(self, metric: object) -> None:
         if id(metric) in self._before:
             vars(metric).update(self._before.pop(id(metric))[1])
 
