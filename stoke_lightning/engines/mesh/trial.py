@@ -6,12 +6,14 @@ weights, since those of a new model hide faults: its attention is flat, and some
 
 import copy
 import inspect
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -19,7 +21,6 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import AttentionLengths
 from stoke_lightning.engines.mesh.block import SplitBlock
@@ -74,9 +75,11 @@ class Trial:
             torch.enable_grad(),
             torch.autocast(device.type, enabled=False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             ExitStack() as stack,
         ):
-            stack.callback(restore_random_state, collect_random_state(device), device)
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
             yield
 
     def _run_whole(self, arguments: Arguments) -> tuple[dict[Any, Tensor], list[int]]:
@@ -84,18 +87,23 @@ class Trial:
         errors: list[Exception] = []
         for self._dtype, self._trains in product(_TOLERANCES, (True, False)):
             self._draw(arguments)
-            state = collect_random_state(self._device)
+            state = self._random_state()
             try:
                 with AttentionLengths() as attention:
                     output = self._arguments.call(self._twin(self._block, {}).forward, {})
                 whole = self._results(output)
-                failed = self._trains and state != collect_random_state(self._device)
+                failed = self._trains and state != self._random_state()
             except (RuntimeError, ValueError, AssertionError) as error:
                 errors += [error] * (not self._trains)
                 failed = True
             if not self._mesh.batch.sum(torch.tensor(float(failed), device=self._device)):
                 return whole, attention.lengths
         raise RuntimeError(f"A copy of it does not run with random weights: {[*errors, 'on another rank'][0]}")
+
+    def _random_state(self) -> tuple[Any, ...]:
+        modules: list[Any] = [torch, *[torch.get_device_module(self._device)] * (self._device.type != "cpu")]
+        states = *np.random.get_state(), *(module.get_rng_state().numpy() for module in modules)
+        return random.getstate(), *(np.asarray(state).tobytes() for state in states)
 
     def _random(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Drawn on the host, where all ranks get the same numbers."""
