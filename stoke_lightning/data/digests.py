@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
+UNPICKLABLE = pickle.PicklingError, TypeError, AttributeError
+
 
 class _ByValue(pickle.Pickler):
     """A tensor's pickle holds its address."""
@@ -34,7 +36,7 @@ def digest_of(sample: Any) -> bytes | None:
     digest = hashlib.blake2b()
     try:
         _ByValue(digest.update, reads_devices=True).dump(sample)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except UNPICKLABLE:
         return None
     return digest.digest()
 

@@ -9,7 +9,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 import stoke_lightning as stoke
 from stoke_lightning.callbacks import RateProfiler, Sparsity, WeightCompression, WeightEMA
@@ -210,6 +210,8 @@ class Dropping(LanguageModel):
     def on_train_batch_end(self, *_):
         torch.rand(rank())
 
+    on_train_batch_start = on_train_batch_end
+
 
 class Augmented(Dataset):
     def __len__(self):
@@ -231,6 +233,21 @@ def test_a_group_agrees_on_its_batch_and_its_dropout(ranks, grid):
     assert torch.equal(seen, others_seen)
     assert torch.equal(masks, others_masks) == (grid is TENSOR)  # parts of a sequence have their own
     assert 0.4 < masks.float().mean() < 0.6 and len(masks.unique(dim=0)) == len(masks) == 6
+
+
+def fit_beside_a_function(data):
+    module = LanguageModel(CASE, TENSOR)
+    module.on_before_batch_transfer = lambda batch, _: batch[0]
+    module.train_dataloader = lambda: DataLoader(data, 4, collate_fn=lambda rows: (default_collate(rows), lambda: 0))
+    trainer_on("stoke_ddp", TENSOR, CASE).fit(module)
+    return snapshot(module.net)
+
+
+@pytest.mark.all_variants_only
+def test_a_batch_that_cannot_be_pickled(ranks):
+    assert_matches(CASE.reference(), ranks(2)(fit_beside_a_function, CASE.data()))
+    with pytest.raises(pytest.fail.Exception, match="cannot be pickled for the others"):
+        ranks(2)(fit_beside_a_function, Augmented())
 
 
 class Stream(IterableDataset):

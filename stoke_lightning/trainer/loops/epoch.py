@@ -156,6 +156,7 @@ class EpochLoop(InRun, HoldsSchedulers):
     def _train(self, batch: _Batch) -> Any:
         trainer: Any = self.trainer
         self.batch_progress.increment_started()
+        self._run.batches.before_step()
         if batch.iterator is None:
             arguments = self._build_kwargs(OrderedDict(), batch.data, batch.number)
         else:

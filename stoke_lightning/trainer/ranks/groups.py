@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_mean
 
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
-from stoke_lightning.data.digests import quick_digest
+from stoke_lightning.data.digests import UNPICKLABLE, quick_digest
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.mesh import Axis
+from stoke_lightning.trainer.callbacks import has_users_hook
 from stoke_lightning.trainer.patches import Patch
 
 
@@ -41,6 +44,9 @@ class Batches:
     def fetch(self, fetch: Callable[[], Any], is_dealt_by_us: bool) -> Any:
         """`is_dealt_by_us`: whether the ranks of a group are known to read the same samples."""
         return fetch()
+
+    def before_step(self) -> None:
+        """After the hooks at the batch's start, in which one rank alone may draw random numbers."""
 
     def count_once(self) -> None:
         """Before a checkpoint may hold the metrics."""
@@ -66,27 +72,51 @@ class SharedBatches(Batches):
             batch = [fetch()]
         except StopIteration:
             batch = []
-        device, group = self._trainer.strategy.root_device, self._axis.group
-        state = collect_random_state(device)
         self._agreement.agree_on("the comparison of a group's batches")  # another rank may need this one first
-        own = torch.tensor([len(batch), quick_digest(batch), quick_digest(state)], device="cpu")
-        extremes = torch.stack([own, -own])
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-        lengths_differ, batches_differ, states_differ = extremes.sum(0).tolist()
+        try:
+            digest, can_be_sent = quick_digest(batch), True
+        except UNPICKLABLE:
+            tensors: list[Tensor] = []
+            apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
+            digest, can_be_sent = quick_digest(tensors), False
+        lengths_differ, kinds_differ, batches_differ = self._compare(len(batch), can_be_sent, digest)
         if lengths_differ or (batches_differ and not is_dealt_by_us):
             raise RuntimeError(
                 "The ranks of a tensor or context group got different training batches, and they must work on the same "
                 "one. Leave the split to the Trainer, or split the data in `train_dataloader` by the `rank` and "
                 "`num_replicas` of `trainer.distributed_sampler_kwargs`, with one seed on all ranks."
             )
-        if batches_differ or states_differ:
-            sent = [(batch if batches_differ else None, state)]
-            dist.broadcast_object_list(sent, group=group, group_src=0)
-            batch = sent[0][0] or batch
-            restore_random_state(sent[0][1], device)
+        if batches_differ and (kinds_differ or not can_be_sent):
+            raise RuntimeError(
+                "The ranks of a tensor or context group got different training batches, and the first rank's cannot "
+                "be pickled for the others. Keep functions and open files out of a batch."
+            )
+        if batches_differ:
+            batch = self._of_the_leader(batch)
         if not batch:
             raise StopIteration
         return batch[0]
+
+    def before_step(self) -> None:
+        if has_users_hook(self._trainer, "on_train_batch_start"):
+            self._compare()
+
+    def _compare(self, *numbers: int) -> list[int]:
+        """Which of them differ within the group. It leaves all ranks with the first one's random state."""
+        device = self._trainer.strategy.root_device
+        state = collect_random_state(device)
+        own = torch.tensor([quick_digest(state), *numbers], device="cpu")
+        extremes = torch.stack([own, -own])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._axis.group)
+        states_differ, *differ = extremes.sum(0).tolist()
+        if states_differ:
+            restore_random_state(self._of_the_leader(state), device)
+        return differ
+
+    def _of_the_leader(self, value: Any) -> Any:
+        sent = [value]
+        dist.broadcast_object_list(sent, group=self._axis.group, group_src=0)
+        return sent[0]
 
     def _note_change(self, original: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
         """An update and a reset both set the count before they touch the state."""
