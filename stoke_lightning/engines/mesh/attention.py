@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint as checkpoints
 
@@ -129,3 +130,7 @@ class SplitAttention(TorchFunctionMode):
         }
         output, weights = function(*(wholes[part] for part in args[:3]), *args[3:], **kwargs)
         return output.split([*self._sizes])[axis.place], weights
+
+
+# Compiled as a frame of its own, it is not guarded on `function`, and would run one tensor method in place of another.
+skip_code(SplitAttention.__torch_function__.__code__)
