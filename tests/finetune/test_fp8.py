@@ -15,8 +15,10 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import stoke_lightning as stoke
 from stoke_lightning import StokeFP8Precision
+from tests.support.models import decoders
 from tests.support.models.matrices import Model, Net, batches, train_plainly
 from tests.support.oracle import HALF, snapshot
+from tests.support.runs import mesh
 from tests.support.runs.one_process import BOTH, on_two
 from tests.support.snippets import snippets
 from tests.support.training import SHARDED_WEIGHTS, STRATEGIES, assert_identical, assert_matches, make_trainer
@@ -220,3 +222,36 @@ def test_the_manuals_config(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", f"--config={config}", *flags])
     plugin = LightningCLI(BoringModel, run=False, seed_everything_default=False).trainer.precision_plugin
     assert (type(plugin), plugin.exclude.patterns, plugin.emulate) == (stoke.StokeFP8Precision, ["*.lm_head"], True)
+
+
+class WideBlock(decoders.Block):
+    """Each of two slices of its hidden layer has a side of 32."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(decoders.WIDTH, 64), nn.Linear(64, decoders.WIDTH)
+
+
+class InFloat8(decoders.Case):
+    def make_net(self):
+        torch.manual_seed(0)
+        net = decoders.Decoder(WideBlock)
+        if self.net == "converted":
+            config = replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=True)
+            convert_to_float8_training(net.blocks, config=config)
+        return net
+
+
+class WithoutLossWeight(mesh.LanguageModel):
+    """A weight would scale the gradients, which then round to other float8 values."""
+
+    def training_step(self, batch):
+        return decoders.mean_loss(self.net, batch)
+
+
+@pytest.mark.parametrize("grid", [mesh.TENSOR, mesh.CONTEXT], ids=str)
+@pytest.mark.parametrize("strategy", mesh.MESHED)
+def test_on_a_mesh(ranks, strategy, grid):
+    states = ranks(2)(mesh.fit_on, strategy, grid, InFloat8(), fp8(autocast=False), model=WithoutLossWeight)
+    assert_matches(InFloat8("converted").reference(), states)
+    assert InFloat8().reference().overall_error(states[0]) > HALF
