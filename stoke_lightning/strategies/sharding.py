@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
@@ -19,6 +18,7 @@ from stoke_lightning.engines.units.choice import choose_blocks, is_called
 from stoke_lightning.engines.units.engine import UnitEngine
 from stoke_lightning.engines.units.policies import Policy
 from stoke_lightning.engines.units.wrapping import UnitOptions
+from stoke_lightning.modules.recomputing import checkpointed
 from stoke_lightning.modules.staging import Staging, is_staged
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.distributed import DistributedStrategy
@@ -106,7 +106,7 @@ class ShardingStrategy(DistributedStrategy):
         assert self.lightning_module is not None
         super().prepare_layers(ranks, until)
         for block in self.recomputed_blocks(self.lightning_module):
-            forward = partial(checkpoint, block.forward, use_reentrant=False)
+            forward = partial(checkpointed, block.forward)
             until.enter_context(overriding(block, forward=forward))
 
     def recomputed_blocks(self, module: LightningModule) -> list[nn.Module]:

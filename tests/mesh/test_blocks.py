@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.models.decoders import Block, Case, Decoder, mean_loss, of_transformers
 from tests.support.oracle import snapshot
-from tests.support.runs.mesh import CONTEXT, TENSOR, LanguageModel, fit_on, trainer_on
+from tests.support.runs.mesh import CONTEXT, TENSOR, Grid, LanguageModel, fit_on, trainer_on
 from tests.support.training import assert_identical, assert_matches
 
 pytestmark = pytest.mark.all_variants_only
@@ -156,3 +156,9 @@ def test_a_checkpoint_draws_the_same_paths_again(ranks):
     plain, _ = ranks(2)(fit_with_block, CONTEXT, DropsPaths)
     assert_identical(plain, *ranks(2)(fit_with_block, CONTEXT, DropsPathsAgain))
     assert_identical(plain, *ranks(2)(fit_with_block, CONTEXT, DropsPaths, activation_checkpointing=True))
+
+
+@pytest.mark.parametrize("grid", [TENSOR, CONTEXT, Grid(data=2)], ids=str)
+def test_recomputed_blocks_that_fill_a_cache(ranks, grid):
+    states = ranks(2)(fit_on, "stoke_fsdp", grid, Case("llama"), None, {"activation_checkpointing": True})
+    assert_matches(Case("llama").reference(), states)

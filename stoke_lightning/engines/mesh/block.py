@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import SplitAttention
@@ -15,6 +14,7 @@ from stoke_lightning.engines.mesh.linear import SlicedLayers, Slices
 from stoke_lightning.engines.mesh.randomness import RandomNumbers
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts
 from stoke_lightning.engines.mesh.styles import Style
+from stoke_lightning.modules.recomputing import checkpointed
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -70,4 +70,4 @@ class SplitBlock:
                     stack.enter_context(SplitAttention(self._mesh.context, sizes, numbers).applied())
                 return forward(*args, **kwargs)
 
-        return partial(checkpoint, run, use_reentrant=False) if self._recomputes else run
+        return partial(checkpointed, run) if self._recomputes else run
