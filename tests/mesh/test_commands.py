@@ -84,6 +84,15 @@ def test_plan_says_when_it_cannot_trace(capsys):
     assert "on tensors without values" in capsys.readouterr().err
 
 
+@pytest.mark.all_variants_only
+def test_plan_takes_a_pretrained_model_and_padded_batches(tmp_path):
+    Case("llama").make_net().save_pretrained(tmp_path / "llama")
+    config = {"model": {"class_path": MODEL, "init_args": {"pretrained": "llama"}}}
+    (tmp_path / "llama.yaml").write_text(yaml.safe_dump(config))
+    rows, _ = estimate(["-c", "llama.yaml"], 2, 8)
+    assert {(row.choice.tensor, row.choice.context) for row in rows} == {(1, 1), (1, 2), (2, 1)}
+
+
 def with_the_pages_plan():
     def trainer(strategy, devices):
         return make_trainer(strategy, max_epochs=1, devices=devices)

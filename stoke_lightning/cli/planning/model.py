@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.modules.meta import replace_tensors
-from stoke_lightning.utils.overrides import overriding
+from stoke_lightning.utils.overrides import environment, overriding
 
 
 @contextmanager
@@ -28,7 +28,9 @@ def _parameters_on_meta() -> Iterator[None]:
         is_real = type(param) is nn.Parameter and not param.is_meta
         return nn.Parameter(torch.empty_like(param, device="meta"), param.requires_grad) if is_real else param
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    # `from_pretrained` would look for kernels for the meta device, and fail.
+    without_kernels = environment({"USE_HUB_KERNELS": "0"})
+    with without_kernels, nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield
 
 

@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 from stoke_lightning.engines.mesh.plan import Plan
+from stoke_lightning.modules.recomputing import checkpointed
 from stoke_lightning.utils.overrides import overriding
 
 # Where a tensor is made: what no mesh splits, what the context splits, and what the tensor ranks split too.
 OUTSIDE, BLOCK, SLICED = "outside", "block", "sliced"
 GRADIENT, CAST = "gradient", "cast"
+_CHEAP_BYTES = 2**26
 
 
 @dataclass
@@ -40,6 +42,19 @@ class Trace:
     attended: int = 0
     # The heads of each attention.
     heads: set[int] = field(default_factory=set)
+
+
+def _with_values_if_cheap(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Integers and masks that come from the batch alone keep their values, since a model may branch on its padding."""
+    if any(isinstance(each, FakeTensor) for each in tree_leaves((args, kwargs))):
+        return op(*args, **kwargs)
+    if not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
+        fake = op(*args, **kwargs)
+        tensors = (each for each in tree_leaves(fake) if isinstance(each, Tensor))
+        if any(each.is_floating_point() or each.nbytes > _CHEAP_BYTES for each in tensors):
+            return fake
+    with unset_fake_temporarily():
+        return op(*args, **kwargs)
 
 
 class _Tracer(TorchDispatchMode):
@@ -67,7 +82,7 @@ class _Tracer(TorchDispatchMode):
         self.trace.events.append((self.live.pop(key), -1))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        result = _with_values_if_cheap(op, args, kwargs or {})
         given = {each.untyped_storage()._cdata for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
         for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
             if (key := storage._cdata) not in given and key not in self.live:
@@ -105,7 +120,7 @@ def trace_step(module: nn.Module, loss_of: Callable[[], Tensor], plan: Plan, rec
             until.enter_context(overriding(layer, forward=partial(in_layer, layer.forward, *style[:2])))
         for block in plan.blocks:
             forward = partial(in_block, block.forward)
-            forward = partial(checkpoint, forward, use_reentrant=False) if recomputes else forward
+            forward = partial(checkpointed, forward) if recomputes else forward
             until.enter_context(overriding(block, forward=forward))
         with tracer:
             loss_of().backward()
