@@ -17,7 +17,7 @@ DRAWS = {
 
 
 class RandomNumbers:
-    """Each part has its own dropout masks. What is drawn for a whole sample, as for stochastic depth, all have alike."""
+    """Each part has its own dropout masks. All have alike what is drawn for a whole sample, as by `DropPath`."""
 
     def __init__(self, place: int, device: torch.device, shape: Sequence[int], dim: int) -> None:
         """`shape` is that of the hidden states, whose `dim` has the positions."""
