@@ -1,6 +1,8 @@
 """`stoke compare`."""
 
 import importlib.util
+import json
+import shlex
 import sys
 import tempfile
 from argparse import Namespace
@@ -12,11 +14,12 @@ import torch
 
 from stoke_lightning.callbacks.profiling.rate import RateProfiler
 from stoke_lightning.cli.availability import obstacle
+from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.mistakes import Mistake
 from stoke_lightning.cli.text import print_table, printable
 from stoke_lightning.cli.trials.plot import Point, draw
 from stoke_lightning.cli.trials.processes import Failed, on_ranks
-from stoke_lightning.cli.trials.trial import MESH_CLASSES, Trial
+from stoke_lightning.cli.trials.trial import MESH_CLASSES, Trial, has_class, tensor_plan_of
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
 from stoke_lightning.strategies.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import suggest
@@ -36,7 +39,7 @@ def run(options: Namespace, config_arguments: list[str]) -> int:
     if options.plot is not None:
         _check_plot(Path(options.plot))
     trial = Trial(config_arguments, _WARM_UP_STEPS + options.steps, "stoke_ddp", "32-true", timed=True)
-    rows, points = [], []
+    rows, points, arguments = [], [], {}
     with tempfile.TemporaryDirectory() as scratch:
         job = trial.parse()
         trainer = trial.plan(job, Path(scratch))
@@ -74,19 +77,30 @@ def run(options: Namespace, config_arguments: list[str]) -> int:
             rate, peak = results[0][0], max(peak for _, peak in results)
             rows.append([label, precision, f"{rate:.1f}", f"{peak:.0f}", ""])
             points.append(Point(f"{label} {precision}", peak, rate))
+            arguments[points[-1].name] = [*strategy_arguments(job, strategy, mesh), "--trainer.precision", precision]
     memory = "CUDA" if device.type == "cuda" else "resident"
     print_table([["strategy", "precision", "samples/s", f"peak {memory} MiB", ""], *rows])
     if not points:
         raise Mistake("No pair ran. `stoke fit --dry_run` shows the whole error.")
-    strategy, *sizes, precision = recommend(points).name.split()
-    settings = [MESH_CLASSES[strategy], *(f"--trainer.strategy.{size}" for size in sizes)] if sizes else [strategy]
-    print(f"\nRecommended: --trainer.strategy {' '.join(settings)} --trainer.precision {precision}")
+    print(f"\nRecommended: {shlex.join(arguments[recommend(points).name])}")
     print(f"It takes the least memory of those within {1 - _AS_FAST:.0%} of the fastest. Check it with `stoke verify`.")
     if options.plot is not None:
         title = f"{job.config['model']['class_path']}, {trainer.world_size} {device.type} device(s)"
         draw({title: points}, "Samples a second", device.type == "cuda", options.plot)
         print(f"Wrote {printable(options.plot)}")
     return 0
+
+
+def strategy_arguments(job: Job, strategy: str, mesh: tuple[int, int] | None) -> list[str]:
+    """Those that give what was timed. Naming a class drops the config's settings, also if it has that class."""
+    keeps_settings = mesh is not None and has_class(job, MESH_CLASSES[strategy])
+    if mesh is None or (mesh == (1, 1) and not keeps_settings):
+        return ["--trainer.strategy", strategy]
+    settings: dict[str, object] = dict(zip(_AXES, mesh, strict=True))
+    if plan := tensor_plan_of(job):
+        settings["tensor_plan"] = plan if mesh[0] > 1 else None
+    named = [] if keeps_settings else ["--trainer.strategy", MESH_CLASSES[strategy]]
+    return [*named, *(f"--trainer.strategy.{name}={json.dumps(value)}" for name, value in settings.items())]
 
 
 def recommend(points: list[Point]) -> Point:

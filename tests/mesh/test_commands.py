@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from _stoke_command import main
+from stoke_lightning.cli.compare import strategy_arguments
+from stoke_lightning.cli.job import Job
 from stoke_lightning.cli.plan import estimate
 from stoke_lightning.cli.planning.costs import DDP, FSDP, OSS, Choice
 from tests.support import scripts
@@ -47,6 +49,21 @@ def test_compare_times_each_mesh():
     for strategy in ("stoke_ddp", "stoke_fsdp"):
         assert all(re.search(rf"{strategy}{mesh} +32-true +[\d.]+ +\d+", out) for mesh in ("", " tensor_parallel=2"))
         assert re.search(f"{strategy} context_parallel=3 .*must divide the number of ranks", out)
+
+
+@pytest.mark.all_variants_only
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("name", ["stoke_ddp", "stoke_fsdp"])
+def test_the_recommended_arguments_give_what_compare_timed(name, mesh, tmp_path):
+    config = yaml.safe_load((tmp_path / "run.yaml").read_text())
+    config["trainer"]["strategy"]["init_args"]["activation_checkpointing"] = True
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    recommended = strategy_arguments(Job("fit", ["--seed_everything=0", "-c", "run.yaml"]), name, mesh)
+    (job := Job("fit", ["--seed_everything=0", "-c", "run.yaml", *recommended])).build()
+    found = job.trainer_arguments()["strategy"]
+    assert (found.strategy_name, found.tensor_parallel, found.context_parallel) == (name, *mesh)
+    assert list(found.tensor_plan or ()) == (sorted(PLAN) if mesh[0] > 1 else [])
+    assert name == "stoke_ddp" or found.activation_checkpointing
 
 
 @pytest.mark.parametrize("line", ["compare --meshes 2x2", "plan --devices 2 --memory 80", "plan --memory 1GB"])

@@ -70,8 +70,7 @@ class Trial:
     def _on_mesh(self, job: Job, tensor: int, context: int) -> Namespace:
         """The config's settings stay if they are this strategy's."""
         given, path = job.config["trainer"]["strategy"], MESH_CLASSES[str(self.strategy)]
-        is_same = isinstance(given, Namespace) and given["class_path"].rpartition(".")[2] == path.rpartition(".")[2]
-        settings = given["init_args"].clone() if is_same else Namespace()
+        settings = given["init_args"].clone() if has_class(job, path) else Namespace()
         settings["tensor_parallel"], settings["context_parallel"] = tensor, context
         settings["tensor_plan"] = tensor_plan_of(job) if tensor > 1 else None
         return Namespace(class_path=path, init_args=settings)
@@ -116,3 +115,9 @@ class Trial:
         """The Trainer that the ranks will make, without the model."""
         job.build_trainer_arguments()
         return self.trainer(job, folder)
+
+
+def has_class(job: Job, path: str) -> bool:
+    """Whether the config's strategy is given as that class."""
+    given = job.config["trainer"]["strategy"]
+    return isinstance(given, Namespace) and given["class_path"].rpartition(".")[2] == path.rpartition(".")[2]
