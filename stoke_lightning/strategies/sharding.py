@@ -17,8 +17,8 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.units.choice import choose_blocks, is_called
 from stoke_lightning.engines.units.engine import UnitEngine
 from stoke_lightning.engines.units.policies import Policy
+from stoke_lightning.engines.units.recomputing import checkpointed
 from stoke_lightning.engines.units.wrapping import UnitOptions
-from stoke_lightning.modules.recomputing import checkpointed
 from stoke_lightning.modules.staging import Staging, is_staged
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.distributed import DistributedStrategy

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stoke_lightning.engines.mesh.plan import Plan
-from stoke_lightning.modules.recomputing import checkpointed
+from stoke_lightning.engines.units.recomputing import checkpointed
 from stoke_lightning.utils.overrides import overriding
 
 # Where a tensor is made: what no mesh splits, what the context splits, and what the tensor ranks split too.

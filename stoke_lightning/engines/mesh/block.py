@@ -14,7 +14,7 @@ from stoke_lightning.engines.mesh.linear import SlicedLayers, Slices
 from stoke_lightning.engines.mesh.randomness import RandomNumbers
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts
 from stoke_lightning.engines.mesh.styles import Style
-from stoke_lightning.modules.recomputing import checkpointed
+from stoke_lightning.engines.units.recomputing import checkpointed
 from stoke_lightning.utils.overrides import overriding
 
 

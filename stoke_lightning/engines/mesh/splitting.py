@@ -16,8 +16,8 @@ from stoke_lightning.engines.mesh.collectives import Exchange, Share, Split, dep
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, positional_names
 from stoke_lightning.engines.mesh.trial import Trial, Verdict
+from stoke_lightning.engines.units.recomputing import is_cache
 from stoke_lightning.engines.units.unit import Unit
-from stoke_lightning.modules.recomputing import is_cache
 
 _TENSOR_ADVICE = (
     " With tensor_plan, 'column' layers must lead to 'row' layers, and the code between must work on any number of "

@@ -26,7 +26,7 @@ from stoke_lightning.engines.mesh.attention import AttentionLengths
 from stoke_lightning.engines.mesh.block import SplitBlock
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.sequence import LEAST_POSITIONS, Arguments, Cuts
-from stoke_lightning.modules.recomputing import is_cache
+from stoke_lightning.engines.units.recomputing import is_cache
 from stoke_lightning.modules.unrounded import plain
 
 # The types to try, for kernels that have no fp32, and the error in each as a share of a tensor's largest element.
