@@ -69,8 +69,6 @@ class Patch(Enum):
     READ_LOGS = _ResultCollection, "metrics", "to reduce an epoch's values when they are first read"
     GATHER_METRIC = torchmetrics.metric, "gather_all_tensors", "for ranks whose metric has seen no sample"
     CHANGE_METRIC = torchmetrics.Metric, "__setattr__", "to notice an update with a batch that a group of ranks shares"
-    SYNC_METRIC = torchmetrics.Metric, "sync", "to count such a batch once"
-    FORWARD_METRIC = torchmetrics.Metric, "forward", "to tell the reset within it from the user's"
     SHARE_METRIC_STATE = torchmetrics.MetricCollection, "_compute_groups_create_state_ref", "to share no repeated batch"
     MONITOR_STEP = ModelCheckpoint, "on_train_batch_end", "to have all ranks' logs before it ranks a step"
     SAVE_ON_EXCEPTION = ModelCheckpoint, "on_exception", "to leave out a save that would hang or keep bad weights"

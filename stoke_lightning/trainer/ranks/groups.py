@@ -58,11 +58,10 @@ class SharedBatches(Batches):
         self._trainer, self._axis, self._agreement = trainer, axis, agreement
         # By `id`, since metrics overload `==`: each that training has changed, and its state before that.
         self._before: dict[int, tuple[Metric, dict[str, Any]]] = {}
-        self._in_forward: list[int] = []
+        # What the latest reset has taken out of that.
+        self._reset: dict[int, tuple[Metric, dict[str, Any]]] = {}
         if axis.place:
             Patch.CHANGE_METRIC.on_class(self._note_change, until)
-            Patch.SYNC_METRIC.on_class(self._before_sync, until)
-            Patch.FORWARD_METRIC.on_class(self._forward, until)
             Patch.SHARE_METRIC_STATE.on_class(self._before_sharing, until)
             until.callback(self.count_once)
 
@@ -119,27 +118,29 @@ class SharedBatches(Batches):
         return sent[0]
 
     def _note_change(self, original: Callable[..., None], metric: Metric, name: str, value: Any) -> None:
-        """An update and a reset both set the count before they touch the state."""
-        if name == "_update_count" and "_defaults" in vars(metric) and not isinstance(metric, _ResultMetric):
-            if value == 0 and id(metric) not in self._in_forward:  # a reset, which also ends what was there before
-                self._before.pop(id(metric), None)
-            elif not self._trainer.training:
+        if "_defaults" in vars(metric) and not isinstance(metric, _ResultMetric):
+            if name == "_update_count":  # an update and a reset both set it before they touch the state
+                self._note_count(metric, value)
+            elif name == "_should_unsync" and not value:  # the reset just before was `forward`'s, which keeps the state
+                self._before |= self._reset
+            elif name == "_cache" and value is not None:  # its states are about to be reduced
                 self._undo(metric)
-            elif metric.sync_on_compute and id(metric) not in self._before:
-                # A mean over ranks is right with repeats, and would be wrong with zeros.
-                states = {
-                    key: getattr(metric, key) for key, how in metric._reductions.items() if how is not dim_zero_mean
-                }
-                kept = {key: [*its] if isinstance(its, list) else its.clone() for key, its in states.items()}
-                self._before[id(metric)] = metric, kept
+                value = metric._copy_state_dict()
         original(metric, name, value)
 
-    def _forward(self, original: Callable[..., Any], metric: Metric, /, *args: Any, **kwargs: Any) -> Any:
-        self._in_forward.append(id(metric))
-        try:
-            return original(metric, *args, **kwargs)
-        finally:
-            self._in_forward.pop()
+    def _note_count(self, metric: Metric, count: int) -> None:
+        key, self._reset = id(metric), {}
+        if not self._trainer.training:
+            self._undo(metric)
+        elif metric.sync_on_compute and key not in self._before:
+            # A mean over ranks is right with repeats, and would be wrong with zeros.
+            states = {
+                name: getattr(metric, name) for name, how in metric._reductions.items() if how is not dim_zero_mean
+            }
+            kept = {name: [*its] if isinstance(its, list) else its.clone() for name, its in states.items()}
+            self._before[key] = metric, kept
+        if count == 0 and metric._should_unsync and key in self._before:  # a reset also ends what was there before
+            self._reset = {key: self._before.pop(key)}
 
     def _before_sharing(
         self, original: Callable[..., None], metrics: MetricCollection, *args: Any, **kwargs: Any
@@ -148,11 +149,6 @@ class SharedBatches(Batches):
         for metric in metrics.children():
             self._undo(metric)
         original(metrics, *args, **kwargs)
-
-    def _before_sync(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("should_sync", True):  # `forward` computes the batch's value without
-            self._undo(metric)
-        original(metric, *args, **kwargs)
 
     def _undo(self, metric: object) -> None:
         if id(metric) in self._before:
