@@ -11,12 +11,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint as checkpoints
 
 from stoke_lightning.distributed.mesh import Axis
 from stoke_lightning.engines.mesh.collectives import Exchange, Join, Share
 from stoke_lightning.engines.mesh.plan import listed_divisors
+from stoke_lightning.engines.mesh.randomness import DRAWS, RandomNumbers
 from stoke_lightning.utils.overrides import overriding
 
 
@@ -45,10 +47,11 @@ class AttentionLengths(TorchFunctionMode):
 
 
 class SplitAttention(TorchFunctionMode):
-    def __init__(self, axis: Axis, sizes: Sequence[int]) -> None:
+    def __init__(self, axis: Axis, sizes: Sequence[int], numbers: RandomNumbers) -> None:
         """`sizes`: each rank's number of positions."""
         super().__init__()
         self._axis, self._sizes, self._own = axis, sizes, sizes[axis.place]
+        self._numbers = numbers
         self._is_active = self._is_recomputed = False
 
     @contextmanager
@@ -64,7 +67,10 @@ class SplitAttention(TorchFunctionMode):
             yield
 
     def _again(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        count = self._numbers.count
+
         def run(*args: Any, **kwargs: Any) -> Any:
+            self._numbers.count = count
             with overriding(self, _is_recomputed=True) if self._is_active else self.applied():
                 return function(*args, **kwargs)
 
@@ -75,6 +81,8 @@ class SplitAttention(TorchFunctionMode):
             return self._by_heads(*args, **(kwargs or {}))
         if function is F.multi_head_attention_forward:
             return self._on_every_rank(function, *args, **(kwargs or {}))
+        if function in DRAWS:
+            return self._numbers.draw(function, *args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
     def _check(self, query: Tensor, key: Tensor, dims: int, dim: int) -> None:
@@ -122,3 +130,7 @@ class SplitAttention(TorchFunctionMode):
         }
         output, weights = function(*(wholes[part] for part in args[:3]), *args[3:], **kwargs)
         return output.split([*self._sizes])[axis.place], weights
+
+
+# Compiled as a frame of its own, it is not guarded on `function`, and would run one tensor method in place of another.
+skip_code(SplitAttention.__torch_function__.__code__)

@@ -5,9 +5,7 @@ over ranks, as in data parallelism, and the engine's reduction needs to know not
 """
 
 import inspect
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +17,8 @@ from stoke_lightning.engines.mesh.collectives import Join, Share, Split
 
 # transformers turns causal masking off for a single query.
 LEAST_POSITIONS = 2
+# A compiled graph would hide these nodes from `depends_on_a_part`.
+_split, _join = torch.compiler.disable(Split.apply), torch.compiler.disable(Join.apply)
 
 
 class Arguments:
@@ -43,8 +43,9 @@ class Arguments:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Calls of one kind are split alike."""
-        return tuple((name, tensor.ndim) for name, tensor in self.tensors.items() if not _is_mask(name))
+        """Calls of one kind are split alike. A flag may choose other code, with other weights."""
+        flags = ((name, leaf) for name, leaf in self.leaves.items() if isinstance(leaf, (bool, str)))
+        return *flags, *((name, tensor.ndim) for name, tensor in self.tensors.items() if not _is_mask(name))
 
 
 def positional_names(block: nn.Module) -> list[str]:
@@ -91,7 +92,7 @@ def call_in_parts(
         if (dim := cuts.dims.get(name)) is None:
             parts[name] = Share.apply(tensor, axis, 1 / axis.size) if tensor.requires_grad else tensor
         elif tensor.shape[dim] == length:
-            parts[name] = Split.apply(tensor, axis, dim, sizes, 1 / axis.size)
+            parts[name] = _split(tensor, axis, dim, sizes, 1 / axis.size)
         else:
             raise RuntimeError(
                 f"Context parallelism splits the argument {name} along its dimension {dim}, which had the sequence's "
@@ -100,23 +101,6 @@ def call_in_parts(
 
     def join(part: Tensor) -> Tensor:
         is_part = part.ndim > 2 and part.shape[cuts.dim] == sizes[axis.place]
-        return Join.apply(part, axis, cuts.dim, sizes, axis.size) if is_part else part
+        return _join(part, axis, cuts.dim, sizes, axis.size) if is_part else part
 
     return tree_map_only(Tensor, join, arguments.call(forward(sizes), parts))
-
-
-@contextmanager
-def own_random_numbers(axis: Axis, device: torch.device) -> Iterator[None]:
-    """Each part of the sequence gets its own dropout masks, and afterwards the ranks' generators agree again."""
-    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    shared = module.get_rng_state()
-    seed = zlib.crc32(shared.numpy().data, axis.place)
-    (torch.default_generator if device.type == "cpu" else module).manual_seed(seed)
-    own = module.get_rng_state()
-    try:
-        yield
-    finally:
-        has_drawn = not torch.equal(own, module.get_rng_state())
-        module.set_rng_state(shared)
-        if has_drawn:  # or the next block would get the same seed
-            torch.rand(1, device=device)

@@ -7,14 +7,16 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import is_split_call
 from stoke_lightning.engines.mesh.block import SplitBlock, replace_forward
+from stoke_lightning.engines.mesh.collectives import Exchange, Share, Split, depends_on_a_part
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, positional_names
-from stoke_lightning.engines.mesh.trial import Trial, Verdict, is_cache
+from stoke_lightning.engines.mesh.trial import Trial, Verdict
+from stoke_lightning.engines.units.recomputing import is_cache
 from stoke_lightning.engines.units.unit import Unit
 
 _TENSOR_ADVICE = (
@@ -73,7 +75,7 @@ class SplitCalls:
 
     @torch.compiler.disable
     def _cuts_for(self, arguments: Arguments) -> Cuts | None:
-        verdict, mesh = self._verdicts.get(kind := arguments.kind), self._splitting.mesh
+        verdict, mesh = self._verdicts.get(kind := (self._block.training, *arguments.kind)), self._splitting.mesh
         if verdict is None or not verdict.is_final:
             try:
                 verdict = Trial(self._block, self._splitting.plan, mesh, self._device).run(arguments)
@@ -96,3 +98,24 @@ def refuse_idle_context(calls: Collection[SplitCalls], size: int) -> None:
             f"context_parallel={size} would split nothing: no block calls `scaled_dot_product_attention` or "
             "`nn.MultiheadAttention`. Give a transformers model attn_implementation='sdpa'."
         )
+
+
+def refuse_partial_loss(loss: Tensor, mesh: Mesh) -> None:
+    """The trial sees only what a block returns. A hook or an attribute may hand out more."""
+    # On the context's axis `Share` also gives a block its whole arguments, which it may return.
+    for setting, parts, axis, starts, opaque in (
+        ("context_parallel", "positions", mesh.context, (Split, Exchange), ()),
+        (
+            "tensor_parallel",
+            "features",
+            mesh.tensor,
+            (Split, Share),
+            ("CompiledFunctionBackward", "CheckpointFunctionBackward"),
+        ),
+    ):
+        if axis.size > 1 and depends_on_a_part(loss, axis, starts, opaque):
+            raise ValueError(
+                f"The loss uses a tensor from within a block, of which {setting}={axis.size} gives each rank only some "
+                f"{parts}. Have the block return the activations, and compute that term from them, or train without "
+                f"{setting}. The experts of a transformers model hand out such tensors with output_router_logits=True."
+            )

@@ -6,14 +6,18 @@ weights, since those of a new model hide faults: its attention is flat, and some
 
 import copy
 import inspect
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -22,6 +26,7 @@ from stoke_lightning.engines.mesh.attention import AttentionLengths
 from stoke_lightning.engines.mesh.block import SplitBlock
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.sequence import LEAST_POSITIONS, Arguments, Cuts
+from stoke_lightning.engines.units.recomputing import is_cache
 from stoke_lightning.modules.unrounded import plain
 
 # The types to try, for kernels that have no fp32, and the error in each as a share of a tensor's largest element.
@@ -72,23 +77,34 @@ class Trial:
             torch.autocast(device.type, enabled=False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            ExitStack() as stack,
         ):
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
             yield
 
     def _run_whole(self, arguments: Arguments) -> tuple[dict[Any, Tensor], list[int]]:
+        """In training mode, unless it then draws random numbers, which would differ between the two runs."""
         errors: list[Exception] = []
-        for self._dtype in _TOLERANCES:
+        for self._dtype, self._trains in product(_TOLERANCES, (True, False)):
             self._draw(arguments)
+            state = self._random_state()
             try:
                 with AttentionLengths() as attention:
                     output = self._arguments.call(self._twin(self._block, {}).forward, {})
                 whole = self._results(output)
+                failed = self._trains and state != self._random_state()
             except (RuntimeError, ValueError, AssertionError) as error:
-                errors.append(error)
-            failed = torch.tensor(float(len(errors) > [*_TOLERANCES].index(self._dtype)), device=self._device)
-            if not self._mesh.batch.sum(failed):
+                errors += [error] * (not self._trains)
+                failed = True
+            if not self._mesh.batch.sum(torch.tensor(float(failed), device=self._device)):
                 return whole, attention.lengths
         raise RuntimeError(f"A copy of it does not run with random weights: {[*errors, 'on another rank'][0]}")
+
+    def _random_state(self) -> tuple[Any, ...]:
+        modules: list[Any] = [torch, *[torch.get_device_module(self._device)] * (self._device.type != "cpu")]
+        states = *np.random.get_state(), *(module.get_rng_state().numpy() for module in modules)
+        return random.getstate(), *(np.asarray(state).tobytes() for state in states)
 
     def _random(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Drawn on the host, where all ranks get the same numbers."""
@@ -132,7 +148,8 @@ class Trial:
             _parameters={name: self._weights.get(param, param) for name, param in module._parameters.items()},  # type: ignore[arg-type]
             _buffers={name: its if its is None else self._converted(its) for name, its in module._buffers.items()},
             _modules={name: its if its is None else self._twin(its, twins) for name, its in module._modules.items()},
-            training=module.training and isinstance(module, _BatchNorm),  # no dropout
+            training=module.training
+            and (not isinstance(module, _DropoutNd) if self._trains else isinstance(module, _BatchNorm)),
         )
         return twin
 
@@ -171,8 +188,3 @@ class Trial:
 
 def _largest(tensor: Tensor) -> float:
     return float(tensor.abs().max()) if tensor.numel() else 0.0
-
-
-def is_cache(value: Any) -> bool:
-    """Whether it is one of transformers' caches of keys and values."""
-    return hasattr(value, "get_seq_length")
