@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from stoke_lightning.registry import STRATEGIES
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 
 DISTRIBUTED = [
     name for name, make in STRATEGIES.items() if issubclass(getattr(make, "func", make), DistributedStrategy)

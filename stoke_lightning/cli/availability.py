@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from stoke_lightning.registry import STRATEGIES
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

@@ -21,7 +21,7 @@ from stoke_lightning.cli.trials.plot import Point, draw
 from stoke_lightning.cli.trials.processes import Failed, on_ranks
 from stoke_lightning.cli.trials.trial import MESH_CLASSES, Trial, has_class, tensor_plan_of
 from stoke_lightning.registry import LIGHTNING_PRECISIONS, PRECISIONS, REFUSED_PAIRS, STRATEGIES
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import suggest
 
 # The default precisions. The others duplicate these, or keep no master weights.

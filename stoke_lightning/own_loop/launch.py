@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.strategies.horovod import StokeHorovodStrategy
 from stoke_lightning.strategies.launch.horovodrun import HorovodrunEnvironment
 from stoke_lightning.trainer import internals

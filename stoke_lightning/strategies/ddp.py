@@ -13,8 +13,8 @@ from stoke_lightning.engines.mesh.replicas import ReplicaEngine
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.modules.staging import Staging
 from stoke_lightning.strategies.checks import steps_by_hand
-from stoke_lightning.strategies.distributed import DistributedStrategy
-from stoke_lightning.strategies.mesh import MeshStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.mesh import MeshStrategy
 from stoke_lightning.strategies.stock import keywords
 from stoke_lightning.trainer.callbacks import has_hooks_on_gradients
 from stoke_lightning.utils.settings import checked, flag, optional_flag, passed_on, positive

@@ -30,7 +30,7 @@ from stoke_lightning.engines.deepspeed.config import (
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.precision.deepspeed import StokeDeepSpeedPrecision
 from stoke_lightning.strategies.checks import require
-from stoke_lightning.strategies.sharding import ShardingStrategy
+from stoke_lightning.strategies.families.sharding import ShardingStrategy
 from stoke_lightning.strategies.stock import config_optimizers, keywords
 from stoke_lightning.trainer.patches import setting
 from stoke_lightning.utils.overrides import overriding

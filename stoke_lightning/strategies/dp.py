@@ -11,7 +11,7 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.dp.batches import part_sizes
 from stoke_lightning.engines.dp.engine import DataParallelEngine
-from stoke_lightning.strategies.one_process import OneProcessStrategy
+from stoke_lightning.strategies.families.one_process import OneProcessStrategy
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.parts import PartReports
 from stoke_lightning.utils.settings import checked, flag

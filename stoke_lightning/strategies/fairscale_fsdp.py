@@ -8,8 +8,8 @@ from lightning.pytorch import LightningModule
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.strategies.checks import require
+from stoke_lightning.strategies.families.sharding import FullyShardedStrategy
 from stoke_lightning.strategies.oss import INSTALL_FAIRSCALE
-from stoke_lightning.strategies.sharding import FullyShardedStrategy
 from stoke_lightning.utils.settings import checked, flag, number
 
 

@@ -13,8 +13,8 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.units.choice import choose_blocks
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.mesh import MeshStrategy
-from stoke_lightning.strategies.sharding import FullyShardedStrategy
+from stoke_lightning.strategies.families.mesh import MeshStrategy
+from stoke_lightning.strategies.families.sharding import FullyShardedStrategy
 from stoke_lightning.strategies.stock import fsdp_values, keywords
 from stoke_lightning.utils.settings import checked, choice, integer, optional_dtype, optional_flag
 

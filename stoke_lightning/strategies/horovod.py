@@ -16,7 +16,7 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.horovod import BUILD_HOROVOD
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.checks import require
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.strategies.launch.horovodrun import HorovodrunEnvironment
 from stoke_lightning.utils.settings import checked, choice, flag, positive
 

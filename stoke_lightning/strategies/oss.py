@@ -12,7 +12,7 @@ from stoke_lightning.engines.base import Engine
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.checks import require
 from stoke_lightning.strategies.ddp import WithDDPSettings
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.utils.settings import checked, flag, integer
 
 INSTALL_FAIRSCALE = "pip install fairscale==0.4.13"

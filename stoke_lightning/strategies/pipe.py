@@ -11,7 +11,7 @@ from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.engines.pipe.layout import Layout
 from stoke_lightning.strategies.checks import require
-from stoke_lightning.strategies.one_process import OneProcessStrategy
+from stoke_lightning.strategies.families.one_process import OneProcessStrategy
 from stoke_lightning.strategies.oss import INSTALL_FAIRSCALE
 from stoke_lightning.trainer import internals
 from stoke_lightning.utils.settings import checked, choice, integer, text

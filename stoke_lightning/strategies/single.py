@@ -1,7 +1,7 @@
 """`stoke_single`: one CPU, CUDA or MPS device, with the default engine."""
 
 from stoke_lightning.strategies.base import StokeStrategy
-from stoke_lightning.strategies.one_process import OneProcessStrategy
+from stoke_lightning.strategies.families.one_process import OneProcessStrategy
 
 
 class StokeSingleStrategy(OneProcessStrategy):

@@ -18,8 +18,8 @@ from stoke_lightning.engines.xla.normalising import correct_norms
 from stoke_lightning.modules.casting import refuse_overlapping_parameters
 from stoke_lightning.precision.base import StokePrecision
 from stoke_lightning.strategies.checks import parse_step_options, require
+from stoke_lightning.strategies.families.one_process import OneProcessStrategy
 from stoke_lightning.strategies.launch.xla_accelerator import XLAHostAccelerator, choose_accelerator
-from stoke_lightning.strategies.one_process import OneProcessStrategy
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.callbacks import averages_weights
 from stoke_lightning.utils.settings import checked

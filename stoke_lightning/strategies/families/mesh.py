@@ -16,7 +16,7 @@ from stoke_lightning.engines.mesh.plan import Plan, listed_divisors, make_plan
 from stoke_lightning.engines.mesh.splitting import Splitting
 from stoke_lightning.engines.mesh.styles import parse_plan
 from stoke_lightning.optim.optimizers import is_low_bit
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.ranks.groups import SharedBatches
 from stoke_lightning.trainer.run import ranks_of

@@ -21,7 +21,7 @@ from stoke_lightning.engines.units.recomputing import checkpointed
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.modules.staging import Staging, is_staged
 from stoke_lightning.precision.base import StokePrecision
-from stoke_lightning.strategies.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy
 from stoke_lightning.strategies.stock.fsdp_values import offloads
 from stoke_lightning.utils.overrides import overriding
 from stoke_lightning.utils.settings import checked, flag, optional_dtype, optional_flag, strings
