@@ -281,6 +281,10 @@ class Engine:
         """Within a training step, whether it has yet to call the module, which needs the other ranks."""
         return False
 
+    def random_digest(self) -> int:
+        """Of the random states from which split blocks have drawn. Ranks that share a batch must have the same."""
+        return 0
+
     def after_forward(self, backward_follows: bool) -> None:
         """Called when the user's training step has returned."""
         self.in_forward = False

@@ -250,6 +250,25 @@ def test_a_batch_that_cannot_be_pickled(ranks):
         ranks(2)(fit_beside_a_function, Augmented())
 
 
+class DrawsAlone(Dropping):
+    def training_step(self, batch):
+        torch.rand(rank())
+        return mean_loss(self.net, batch)
+
+
+def draw_alone(grid):
+    trainer = trainer_on("stoke_ddp", grid, CASE)
+    with pytest.raises(RuntimeError, match=r"drew different dropout masks.*fork_rng"):
+        trainer.fit(DrawsAlone(CASE, grid))
+    return trainer.global_step
+
+
+@pytest.mark.all_variants_only
+@pytest.mark.parametrize("grid", [TENSOR, CONTEXT], ids=str)
+def test_dropout_that_differs_within_a_group_stops_the_run(ranks, grid):
+    assert ranks(2)(draw_alone, grid) == [1, 1]
+
+
 class Stream(IterableDataset):
     def __init__(self, rank=0, num_replicas=1):
         self.part = slice(rank, None, num_replicas)

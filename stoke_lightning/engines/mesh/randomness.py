@@ -31,7 +31,7 @@ class RandomNumbers:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Afterwards the ranks' generators agree again."""
-        self._seed = zlib.crc32(self._module.get_rng_state().numpy().data)
+        self._seed = generator_digest(self._device)
         with self._seeded(f"part {self._place}"):
             own = self._module.get_rng_state()
             yield
@@ -61,3 +61,9 @@ class RandomNumbers:
         self.count += 1
         with self._seeded(f"draw {self.count}"):
             return function(*args, **kwargs)
+
+
+@torch.compiler.disable
+def generator_digest(device: torch.device) -> int:
+    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    return zlib.crc32(module.get_rng_state().numpy().data)

@@ -14,6 +14,7 @@ from stoke_lightning.engines.mesh.attention import is_split_call
 from stoke_lightning.engines.mesh.block import SplitBlock, replace_forward
 from stoke_lightning.engines.mesh.collectives import Exchange, Share, Split, depends_on_a_part
 from stoke_lightning.engines.mesh.plan import Plan
+from stoke_lightning.engines.mesh.randomness import generator_digest
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, positional_names
 from stoke_lightning.engines.mesh.trial import Trial, Verdict
 from stoke_lightning.engines.units.recomputing import is_cache
@@ -48,6 +49,8 @@ class SplitCalls:
         self._verdicts: dict[tuple[Any, ...], Verdict] = {}
         # The caches in which it has left only this rank's keys and values.
         self._filled: WeakSet[Any] = WeakSet()
+        # A digest of the random states from which it has drawn.
+        self.drawn_from = 0
 
     def install(self, until: ExitStack) -> None:
         styles = self._splitting.plan.styles
@@ -71,7 +74,15 @@ class SplitCalls:
             return self._split.on_parts(original, None)(*args, **kwargs)
         self._filled.update(caches)
         arguments = Arguments(self._positional, args, kwargs)
-        return self._split.call(original, arguments, self._cuts_for(arguments))
+        cuts, before = self._cuts_for(arguments), generator_digest(self._device)
+        output = self._split.call(original, arguments, cuts)
+        self._note_draws(before)
+        return output
+
+    @torch.compiler.disable
+    def _note_draws(self, before: int) -> None:
+        if generator_digest(self._device) != before:
+            self.drawn_from = hash((self.drawn_from, before))
 
     @torch.compiler.disable
     def _cuts_for(self, arguments: Arguments) -> Cuts | None:

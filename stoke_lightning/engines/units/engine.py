@@ -91,6 +91,9 @@ class UnitEngine(WrappingEngine):
     def awaits_forward(self) -> bool:
         return not self.units[0].is_open
 
+    def random_digest(self) -> int:
+        return hash(tuple(calls.drawn_from for calls in self._split_calls)) % 2**62
+
     def _open_root(self) -> None:
         root = self.units[0]
         with torch.inference_mode(False), torch.enable_grad():

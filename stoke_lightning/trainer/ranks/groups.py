@@ -78,7 +78,15 @@ class SharedBatches(Batches):
             tensors: list[Tensor] = []
             apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
             digest, can_be_sent = quick_digest(tensors), False
-        lengths_differ, kinds_differ, batches_differ = self._compare(len(batch), can_be_sent, digest)
+        drawn = self._trainer.strategy.engine.random_digest()  # type: ignore[attr-defined]
+        lengths_differ, kinds_differ, batches_differ, draws_differ = self._compare(
+            len(batch), can_be_sent, digest, drawn
+        )
+        if draws_differ:
+            raise RuntimeError(
+                "In the last step, the ranks of a tensor or context group drew different dropout masks, since some had "
+                "drawn random numbers alone before. In `training_step`, put such code within `torch.random.fork_rng()`."
+            )
         if lengths_differ or (batches_differ and not is_dealt_by_us):
             raise RuntimeError(
                 "The ranks of a tensor or context group got different training batches, and they must work on the same "
