@@ -13,7 +13,7 @@ from stoke_lightning.cli.trials.plot import Point
 from tests.support import scripts
 from tests.support.snippets import snippets
 
-QUICK, _, SLOW = (
+QUICK, SLOW = (
     [line.partition("#")[0].removeprefix("stoke ") for line in block.splitlines()]
     for block in snippets("docs/command.md", "sh")
 )
