@@ -51,14 +51,11 @@ class WithTorchsPlan(Llama):
     """What Lightning's `ModelParallelStrategy` needs."""
 
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
         styles, plan = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}, self.model.config.base_model_tp_plan
         mesh = self.device_mesh
         parallelize_module(self.model.model, mesh["tensor_parallel"], {key: styles[its]() for key, its in plan.items()})
-        for block in (*self.model.model.layers, self.model) if mesh["data_parallel"].size() > 1 else ():
-            fully_shard(block, mesh=mesh["data_parallel"])
 
     def configure_gradient_clipping(self, *_, **__):
         """torch's raises on a mixture of meshes, so this side does without."""
@@ -159,7 +156,7 @@ def show_shares(args):
 
 def show_times(args):
     print_row("`tensor_parallel=2`", "`ModelParallelStrategy`, ms", "Ratio (range)", header=True)
-    for name, size in (("stoke_ddp", 2), ("stoke_fsdp", 2), ("stoke_fsdp", 4)):
+    for name, size in (("stoke_ddp", 2), ("stoke_fsdp", 2)):
         ours, theirs = on_fresh_ranks(size, step_times, args, name)[0].values()
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"  # noqa: RUF001
@@ -187,7 +184,7 @@ def main():
     parts = {"shares": show_shares, "times": show_times, "plan": show_plan}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args(namespace=argparse.Namespace(accelerator="cpu"))
     print(describe_machine())
     for name in args.parts:
