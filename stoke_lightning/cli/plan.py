@@ -19,7 +19,7 @@ from stoke_lightning.cli.planning.model import Step, with_first_batch
 from stoke_lightning.cli.planning.tracing import Trace, trace_step
 from stoke_lightning.cli.text import print_table
 from stoke_lightning.cli.trials.trial import MESH_CLASSES, Trial, tensor_plan_of
-from stoke_lightning.engines.mesh.plan import Plan, make_plan
+from stoke_lightning.engines.mesh.plan import Plan, divisors, make_plan
 from stoke_lightning.engines.mesh.styles import parse_plan
 from stoke_lightning.engines.units.choice import assign_parameters, choose_blocks
 from stoke_lightning.precision.base import StokePrecision, product_type
@@ -109,7 +109,7 @@ class _Planner:
         wanted = None if tensor_plan is None else parse_plan(tensor_plan)
         # A tensor group stays within a machine. The meshes that the model would refuse are left out.
         self._plans: dict[tuple[int, int], Plan] = {}
-        for tensor, context in product(_divisors(per_node), _divisors(ranks)):
+        for tensor, context in product(divisors(per_node), divisors(ranks)):
             if tensor * context > 1 and ranks % (tensor * context) == 0:
                 with suppress(ValueError):
                     self._plans[tensor, context] = make_plan(step.module, tensor, context, wanted)
@@ -155,7 +155,3 @@ class _Planner:
             yield (choice := Choice(DDP, self._ranks, tensor, context))
             for group, recomputes in product({self._ranks, self._per_node}, (False, True)):
                 yield replace(choice, strategy=FSDP, group=group, recomputes=recomputes)
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, min(number, 256) + 1) if number % each == 0]

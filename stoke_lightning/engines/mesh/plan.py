@@ -136,5 +136,9 @@ def _check_sizes(
             raise ValueError(f"context_parallel={context} does not divide the {what}. These do: {works}.")
 
 
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, min(number, 256) + 1) if number % each == 0]
+
+
 def listed_divisors(number: int) -> str:
-    return ", ".join(str(each) for each in range(1, min(number, 256) + 1) if number % each == 0)
+    return ", ".join(map(str, divisors(number)))

@@ -22,7 +22,7 @@ class RandomNumbers:
     def __init__(self, place: int, device: torch.device, shape: Sequence[int], dim: int) -> None:
         """`shape` is that of the hidden states, whose `dim` has the positions."""
         self._place, self._device = place, device
-        self._module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        self._module = _generator_module(device)
         self._samples, self._one_position = shape[1 - dim], (*shape[:dim], 1, *shape[dim + 1 :])
         self._seed = 0
         # How many draws all ranks have had alike. A checkpoint must set it back.
@@ -65,5 +65,8 @@ class RandomNumbers:
 
 @torch.compiler.disable
 def generator_digest(device: torch.device) -> int:
-    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    return zlib.crc32(module.get_rng_state().numpy().data)
+    return zlib.crc32(_generator_module(device).get_rng_state().numpy().data)
+
+
+def _generator_module(device: torch.device) -> Any:
+    return torch if device.type == "cpu" else torch.get_device_module(device)

@@ -217,16 +217,16 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if group is None and isinstance(tensor, Tensor):
-            self.agree_on(f"`reduce` of {_outline(tensor)}")
+            self.agree_on(f"`reduce` of {tensor_outline(tensor)}")
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group in (None, dist.group.WORLD):
             if self.run.uneven_gather is not None and self._is_evaluating:
                 return self.run.uneven_gather(tensor, partial(super().all_gather, sync_grads=sync_grads))
-            self.agree_on(f"`all_gather` of {_outline(tensor)}")
+            self.agree_on(f"`all_gather` of {tensor_outline(tensor)}")
         return super().all_gather(tensor, group, sync_grads)
 
 
-def _outline(tensor: Tensor) -> str:
+def tensor_outline(tensor: Tensor) -> str:
     return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"

@@ -16,7 +16,7 @@ from stoke_lightning.engines.mesh.plan import Plan, listed_divisors, make_plan
 from stoke_lightning.engines.mesh.splitting import Splitting
 from stoke_lightning.engines.mesh.styles import parse_plan
 from stoke_lightning.optim.optimizers import is_low_bit
-from stoke_lightning.strategies.families.distributed import DistributedStrategy
+from stoke_lightning.strategies.families.distributed import DistributedStrategy, tensor_outline
 from stoke_lightning.trainer import internals
 from stoke_lightning.trainer.ranks.groups import SharedBatches
 from stoke_lightning.trainer.run import ranks_of
@@ -115,7 +115,7 @@ class MeshStrategy(DistributedStrategy):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if "_data_axis" not in vars(self) or not self._shares_batches or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
-        self.agree_on(f"`all_gather` of a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+        self.agree_on(f"`all_gather` of {tensor_outline(tensor)}")
         if self._data_axis.group is None:
             return (tensor if sync_grads else tensor.detach())[None].clone()
         return super().all_gather(tensor, self._data_axis.group, sync_grads)
