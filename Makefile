@@ -67,7 +67,7 @@ ON_OLDEST_TORCH := \
 		"tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read[stoke_$(name)-$(format)]")) \
 	"tests/strategies/test_oracle.py::test_on_other_world_sizes[1-stoke_fsdp-None-sgd]" \
 	"tests/own_loop/test_habits.py::test_a_loss_that_leads_through_another_objects_model[fsdp]" \
-	tests/strategies/test_host_buffers.py
+	tests/strategies/test_host_memory.py
 
 # The variables keep torch-xla from asking a cloud's metadata server. It links to libpython, which it does not find alone.
 test-xla: $(if $(XLA_PYTHON),,setup-xla)
@@ -141,7 +141,7 @@ test-device: $(READY)
 TORCH_ENV = .venv-torch-$(or $(TORCH),$(error Name a version, as in TORCH=2.11))
 CORE := tests/sharding tests/optim/test_step.py tests/own_loop/test_habits.py \
 	tests/checkpoint/test_neutral_file.py::test_each_strategy_writes_back_exactly_what_it_has_read \
-	$(addprefix tests/strategies/test_,oracle.py::test_every_pair units.py autocast_weights.py evaluation_weights.py host_buffers.py)
+	$(addprefix tests/strategies/test_,oracle.py::test_every_pair units.py autocast_weights.py evaluation_weights.py host_memory.py)
 
 .venv-torch-%/.ready: pyproject.toml constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

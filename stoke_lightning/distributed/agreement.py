@@ -1,5 +1,6 @@
 """A small collective on the host, by which ranks check that they are at the same call, and agree on flags."""
 
+import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,12 +13,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from stoke_lightning.distributed.links import Links
 from stoke_lightning.distributed.places import by_rank, users_place
 
 T = TypeVar("T")
 
 # Every rank agreement sends a message of the same size, so that mismatched calls still complete and can be reported.
 _VALUES = 12
+_MESSAGE = struct.Struct(f"{5 + _VALUES}q")
 _NO_REQUEST = 2**62
 LAST_TURN = 2**40
 
@@ -52,8 +55,9 @@ class Listener(Protocol):
 
 
 class Agreement:
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self.group, self.timeout = group, timeout
+    def __init__(self, group: dist.ProcessGroup, timeout: float, links: Links | None = None) -> None:
+        """`links` carry the agreements of a job on one machine."""
+        self.group, self.timeout, self._links = group, timeout, links
         self._listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()
         self._numbers = count()
         self.rank, self.size = group.rank(), group.size()
@@ -112,7 +116,12 @@ class Agreement:
         return highest == -lowest, -first, largest[: len(values)]
 
     def _largest(self, numbers: list[int]) -> list[int]:
-        """The elementwise maximum over ranks, in log2(size) exchanges. gloo's ring all-reduce takes 2 * size."""
+        """The elementwise maximum over ranks."""
+        if self._links is not None:
+            with self._links.in_use():
+                messages = self._links.exchange(_MESSAGE.pack(*numbers))
+            return [*map(max, map(int, numbers), *map(_MESSAGE.unpack, messages))]
+        # In log2(size) exchanges. gloo's ring all-reduce takes 2 * size.
         own, heard = np.array(numbers, np.int64), np.empty(len(numbers), np.int64)
         for doublings in range((self.size - 1).bit_length()):
             ahead, behind = ((self.rank + sign * 2**doublings) % self.size for sign in (1, -1))

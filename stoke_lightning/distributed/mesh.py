@@ -29,6 +29,11 @@ class Axis(NamedTuple):
         return tensor
 
 
+def axis_of(rank: int, rows: Tensor, make_group: MakeGroup) -> Axis:
+    own = next(row for row in rows.tolist() if rank in row)
+    return Axis(make_group(rows.tolist()) if len(own) > 1 else None, len(own), own.index(rank))
+
+
 class Mesh:
     """Every rank must make it."""
 
@@ -44,8 +49,7 @@ class Mesh:
         self.by_slice = grid.view(-1, tensor).T
 
     def axis(self, rows: Tensor) -> Axis:
-        own = next(row for row in rows.tolist() if self._rank in row)
-        return Axis(self.make_group(rows.tolist()) if len(own) > 1 else None, len(own), own.index(self._rank))
+        return axis_of(self._rank, rows, self.make_group)
 
 
 class AxisRanks(Ranks):

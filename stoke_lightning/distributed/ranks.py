@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from stoke_lightning.distributed.agreement import Agreement
+from stoke_lightning.distributed.links import any_is_broken
+from stoke_lightning.distributed.shared_memory import collectives_so_far
 
 T = TypeVar("T")
 
@@ -20,6 +22,8 @@ class Ranks:
     size = 1
     # The host-side rank agreement. None for one rank, and under Lightning's own strategies.
     agreement: Agreement | None = None
+    # The process group of all ranks in which an engine moves its tensors. None stands for the default one.
+    group: dist.ProcessGroup | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -49,14 +53,16 @@ class Ranks:
 
 
 class TorchRanks(Ranks):
-    """The default process group of `torch.distributed`."""
+    """All ranks of `torch.distributed`."""
 
     _BROADCAST_BUCKET_BYTES = 32 * 2**20
     _FAILURE_WAIT_SECONDS = 3
 
-    def __init__(self, device: torch.device, agreement: Agreement | None = None) -> None:
+    def __init__(
+        self, device: torch.device, agreement: Agreement | None = None, group: dist.ProcessGroup | None = None
+    ) -> None:
         super().__init__(device)
-        self.agreement = agreement
+        self.agreement, self.group = agreement, group
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
 
@@ -64,7 +70,7 @@ class TorchRanks(Ranks):
         if tensor.is_sparse:
             assert op == "sum"
             return tensor.copy_(self._sparse_sum(tensor.coalesce()))
-        dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX)
+        dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, self.group)
         return tensor
 
     def _sparse_sum(self, tensor: Tensor) -> Tensor:
@@ -83,10 +89,11 @@ class TorchRanks(Ranks):
     def broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         data = [tensor.data for tensor in tensors]
         if len(data) == 1 and data[0].is_contiguous():
-            dist.broadcast(data[0], source)
+            dist.broadcast(data[0], source, self.group)
         elif data:
-            assert dist.group.WORLD is not None
-            dist._broadcast_coalesced(dist.group.WORLD, data, self._BROADCAST_BUCKET_BYTES, source)
+            group = self.group or dist.group.WORLD
+            assert group is not None
+            dist._broadcast_coalesced(group, data, self._BROADCAST_BUCKET_BYTES, source)
 
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -95,13 +102,14 @@ class TorchRanks(Ranks):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         joined = tensor.new_empty(self.size * tensor.numel())
-        dist.all_gather(list(joined.view(self.size, -1)), tensor)
+        dist.all_gather(list(joined.view(self.size, -1)), tensor, self.group)
         return joined
 
     def all_failed(self) -> bool:
+        if any_is_broken():
+            return False
         # Through the store, which a rank that is still in a collective does not disturb.
-        group: Any = dist.group.WORLD
-        key, deadline = f"stoke/{group._get_sequence_number_for_group()}", time.monotonic() + self._FAILURE_WAIT_SECONDS
+        key, deadline = f"stoke/{collectives_so_far()}", time.monotonic() + self._FAILURE_WAIT_SECONDS
         store = dist.distributed_c10d._get_default_store()
         try:
             count = store.add(key, 1)

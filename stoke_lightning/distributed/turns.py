@@ -18,6 +18,7 @@ import torch.distributed as dist
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.mailbox import Mailbox
 from stoke_lightning.distributed.places import by_rank, users_place
+from stoke_lightning.distributed.shared_memory import collectives_so_far
 
 AGREEMENT = "a call that needs all ranks"
 # How long a rank waits for a turn, and how long before it asks the others' threads.
@@ -44,11 +45,6 @@ def mismatch_error(posts: list[Post], advice: str = "") -> RuntimeError:
     return RuntimeError(
         f"Collective mismatch: the ranks would wait for each other in different collectives. {by_rank(states)}{advice}"
     )
-
-
-def collectives_so_far() -> int:
-    group: Any = dist.group.WORLD
-    return group._get_sequence_number_for_group()
 
 
 class Turns:

@@ -101,9 +101,9 @@ class DDPEngine(Engine):
 
     def wrap_model(self) -> None:
         device = self.ranks.device
-        self.model = DistributedDataParallel(
-            self.module, device_ids=None if device.type == "cpu" else [device.index], **self._arguments
-        )
+        ids = None if device.type == "cpu" else [device.index]
+        self.model = DistributedDataParallel(self.module, ids, process_group=self.ranks.group, **self._arguments)
+        self.model.process_group = dist.group.WORLD  # its reducer keeps the other, with which it could not be copied
         if self._comm_hook is not None:
             function, state, wrapper = self._comm_hook
             self.model.register_comm_hook(state, function if wrapper is None else wrapper(function))

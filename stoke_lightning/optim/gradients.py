@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.distributed.places import by_rank, users_place
-from stoke_lightning.distributed.turns import collectives_so_far
+from stoke_lightning.distributed.shared_memory import collectives_so_far
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.sharding.shards import Shard, is_reduced, put_grad
 from stoke_lightning.sharding.tensor import ShardedTensor

@@ -117,7 +117,7 @@ class FairscaleSDDPConfig:
 
     auto_refresh_trainable: bool = True
     broadcast_buffers: bool = True
-    reduce_buffer_size: int = 0
+    reduce_buffer_size: int | None = None
     reduce_fp16: bool = False
     sync_models_at_startup: bool = True
     warn_on_trainable_params_changed: bool = True

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from stoke_lightning.distributed.places import users_place
-from stoke_lightning.distributed.turns import Turns, collectives_so_far
+from stoke_lightning.distributed.shared_memory import collectives_so_far
+from stoke_lightning.distributed.turns import Turns
 from stoke_lightning.sharding.history import History
 from stoke_lightning.sharding.values import Content
 

@@ -1,15 +1,18 @@
-"""`stoke_fsdp`: torch's `fully_shard`. This file holds the settings."""
+"""`stoke_fsdp`: fully sharded data parallelism on torch's collectives. This file holds the settings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 
-from stoke_lightning.distributed.loopback import on_loopback
+from stoke_lightning.distributed.mesh import axis_of
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.fsdp.engine import Axes, FSDPEngine
 from stoke_lightning.engines.units.choice import choose_blocks
 from stoke_lightning.engines.units.wrapping import UnitOptions
 from stoke_lightning.precision.base import StokePrecision
@@ -27,7 +30,7 @@ def _imply(settings: dict[str, Any], name: str, value: Any, asker: str) -> None:
 
 
 class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):  # type: ignore[misc]
-    """Weights, gradients and optimizer state are sharded by torch's `fully_shard` (FSDP2).
+    """Weights, gradients and optimizer state are sharded as by torch's `fully_shard` (FSDP2), on its collectives.
 
     Args:
         shard_group_size: Hybrid sharding: shard tensors within groups of this many consecutive ranks, such as one
@@ -128,20 +131,28 @@ class StokeFSDPStrategy(FullyShardedStrategy, MeshStrategy):  # type: ignore[mis
         return replace(super().unit_options(module), blocks=blocks, splitting=replace(splitting, recomputed=recomputed))
 
     def make_engine(self, ranks: Ranks, module: LightningModule) -> Engine:
-        from stoke_lightning.engines.fsdp.engine import FSDPEngine, make_mesh, mesh_of_slices
-
-        options, slices_mesh = self.unit_options(module), None
-        with on_loopback(self.on_one_machine):
-            mesh = make_mesh(ranks, self._group_size(), self.group_settings.timeout)
+        options, size, axes_of_slices = self.unit_options(module), self._group_size(), None
         if options.splitting is not None and self.tensor_parallel > 1:
-            slices_mesh = mesh_of_slices(ranks, self._group_size(), options.splitting.mesh)
+            by_slice = options.splitting.mesh.by_slice
+            axes_of_slices = self._axes(ranks, by_slice, max(size // self.tensor_parallel, 1))
         return FSDPEngine(
             ranks,
             options,
-            mesh=mesh,
-            slices_mesh=slices_mesh,
+            axes=self._axes(ranks, torch.arange(ranks.size).view(1, -1), size),
+            axes_of_slices=axes_of_slices,
             reshard_after_forward=self.reshard_after_forward,
             cpu_offload=self.cpu_offload,
-            reduce_dtype=self.reduce_dtype,
             **self.window_settings(module),
         )
+
+    def _axes(self, ranks: Ranks, rows: Tensor, size: int) -> Axes:
+        """The ranks of a row have the same weights. Each `size` neighbours among them shard those."""
+
+        def make_group(rows: list[list[int]]) -> Any:
+            if len(rows) == 1:
+                return ranks.group or dist.group.WORLD
+            return self.group_settings.subgroup(rows, False, self.on_one_machine)
+
+        grids = rows.reshape(len(rows), -1, size)
+        shards, replicas = (axis_of(ranks.rank, its.flatten(0, 1), make_group) for its in (grids, grids.mT))
+        return shards, replicas

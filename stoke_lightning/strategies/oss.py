@@ -58,7 +58,8 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
 
     Args:
         broadcast_fp16: Send updated weights as fp16. Forward then sees rounded weights; their owner keeps exact ones.
-        reduce_buffer_size: Send small gradients together, in a buffer of this many elements for each rank.
+        reduce_buffer_size: Send small gradients together, in a buffer of this many elements for each rank. By default
+            it holds those of up to 16,384 elements, such as biases and norms.
         reduce_fp16: Send gradients as fp16.
         sync_models_at_startup: Start every rank from the weights and buffers of rank 0.
         auto_refresh_trainable: Take in parameters that are unfrozen during the run. Without it that is an error.
@@ -73,7 +74,7 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
         self,
         *,
         broadcast_fp16: bool = False,
-        reduce_buffer_size: int = 0,
+        reduce_buffer_size: int | None = None,
         reduce_fp16: bool = False,
         sync_models_at_startup: bool = True,
         auto_refresh_trainable: bool = True,
@@ -83,7 +84,9 @@ class StokeOSSSDDPStrategy(DistributedStrategy):
         require("fairscale", self.strategy_name, INSTALL_FAIRSCALE)
         super().__init__(**kwargs)
         self.broadcast_fp16 = flag("broadcast_fp16", broadcast_fp16)
-        self.reduce_buffer_size = integer("reduce_buffer_size", reduce_buffer_size, 0)
+        self.reduce_buffer_size = reduce_buffer_size
+        if reduce_buffer_size is not None:
+            self.reduce_buffer_size = integer("reduce_buffer_size", reduce_buffer_size, 0)
         self.reduce_fp16 = flag("reduce_fp16", reduce_fp16)
         self.sync_models_at_startup = flag("sync_models_at_startup", sync_models_at_startup)
         self.auto_refresh_trainable = flag("auto_refresh_trainable", auto_refresh_trainable)

@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.lightnings.exports import GLOBAL_CALLBACKS
+from stoke_lightning.trainer import plain_calls
 from stoke_lightning.trainer.callbacks import stock_scale
 from stoke_lightning.trainer.internals import adopted, callbacks_of, logging_as
 from stoke_lightning.trainer.loaders import keep_the_run_from_workers
@@ -43,9 +44,9 @@ def install() -> None:
     Patch.RUN_STAGE.install(_run_stage)
     Patch.OPEN_CHECKPOINT.install(_load)
     Patch.DUMP_CHECKPOINT.install(_dump)
-    Patch.STRATEGY_HOOK.install(partial(_in_stage, _Stage._strategy_hook))
-    Patch.MODULE_HOOK.install(partial(_in_stage, _Stage._module_hook))
-    Patch.CALLBACK_HOOKS.install(partial(_in_stage, _Stage._callback_hooks))
+    Patch.STRATEGY_HOOK.install(partial(_in_stage, _Stage._strategy_hook, plain_calls.strategy_hook))
+    Patch.MODULE_HOOK.install(partial(_in_stage, _Stage._module_hook, plain_calls.module_hook))
+    Patch.CALLBACK_HOOKS.install(partial(_in_stage, _Stage._callback_hooks, plain_calls.callback_hooks))
 
 
 def _listeners(trainer: Trainer) -> list[HasExtraHooks]:
@@ -97,7 +98,9 @@ def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:
         return original(trainer)
 
 
-def _in_stage(hook: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+def _in_stage(hook: Any, plain: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+    if plain_calls.are_enough(trainer):
+        original = plain
     # Monitors have a call of their own for some hooks, which is not a second occasion.
     if (stage := _STAGES.get(trainer)) is None or kwargs.get("monitoring_callbacks"):
         result = original(trainer, hook_name, *args, **kwargs)

@@ -27,7 +27,7 @@ def ranks_of(strategy: Strategy) -> Ranks:
     """The collectives of a strategy that runs on one device or on `torch.distributed`."""
     if not isinstance(strategy, ParallelStrategy):
         return Ranks(strategy.root_device)
-    return TorchRanks(strategy.root_device, getattr(strategy, "agreement", lambda: None)())
+    return strategy.ranks() if hasattr(strategy, "ranks") else TorchRanks(strategy.root_device)
 
 
 def run_of(trainer: Trainer) -> "Run | None":

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from stoke_lightning.callbacks.reporting.run_folder import ArtifactDirCallback, artifact_dir
-from tests.support.operations import collectives_so_far
+from stoke_lightning.distributed.shared_memory import collectives_so_far
 from tests.support.ranks import rank
 from tests.support.training import Model, make_trainer
 

@@ -9,7 +9,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.nn.utils import clip_grad_norm_
 
 from stoke_lightning.distributed.agreement import Agreement
-from stoke_lightning.distributed.turns import Turns, collectives_so_far
+from stoke_lightning.distributed.shared_memory import collectives_so_far
+from stoke_lightning.distributed.turns import Turns
 from stoke_lightning.sharding.ledger import Ledger
 from tests.support.training import SHARDED, make_trainer
 from tests.support.users.modules import User

@@ -105,17 +105,25 @@ def test_other_ways_to_run_the_blocks(ranks, prepare, habit, settings):
 
 
 class CountsSaved(BlocksModel):
-    """For each step, the bytes of the matrices that autograd holds between forward and backward."""
+    """For each step, the bytes of the matrices that autograd holds between forward and backward.
+
+    It leaves out the last block's, which `stoke_fsdp` keeps gathered.
+    """
 
     def __init__(self):
         super().__init__(Blocks())
         self.held = []
 
     def training_step(self, rows):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        saved, earlier = [], []
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t),
+            self.net.blocks[-1].register_forward_pre_hook(lambda *_: earlier.extend(saved), prepend=True),
+        ):
             loss = super().training_step(rows)
-        self.held.append(sum(t.untyped_storage().nbytes() for t in saved if t.numel() >= 65 * 65))
+        matrices = [tensor for tensor in earlier if tensor.numel() >= 65 * 65]
+        assert matrices
+        self.held.append(sum(matrix.untyped_storage().nbytes() for matrix in matrices))
         return loss
 
 
@@ -141,16 +149,15 @@ def test_nor_from_the_second_step_in_compiled_blocks(ranks):
 
 
 def gathered_bytes(habit):
-    """FSDP gathers by broadcasts on CPU ranks."""
     model, traffic = BlocksModel(Blocks(habit=habit)), RecordsTraffic()
     make_trainer("stoke_fsdp", "stoke_bf16", max_epochs=1, callbacks=[traffic], limit_val_batches=0).fit(model)
-    return [sum(batch["broadcast"]) for batch in traffic.batches]
+    return [sum(batch["allgather"]) for batch in traffic.batches]
 
 
 def test_a_matrix_that_is_only_cast_is_gathered_in_half_precision_from_the_second_step(ranks):
     def saving(*shapes):
-        """Two bytes of each element and of the padding, in three blocks that are gathered twice."""
-        return 2 * 3 * 2 * sum(rows * columns + rows * columns % 2 for rows, columns in shapes)
+        """Two bytes of each element and of the padding, in three blocks, two of which are gathered twice."""
+        return 2 * 5 * sum(rows * columns + rows * columns % 2 for rows, columns in shapes)
 
     attention, up, down = ((195, 65), (65, 65)), (67, 65), (65, 67)
     first, *later = ranks(2)(gathered_bytes, None)[0]

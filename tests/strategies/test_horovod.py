@@ -11,9 +11,9 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 from stoke_lightning import StokeHorovodStrategy
+from stoke_lightning.distributed.shared_memory import collectives_so_far
 from tests.support import scripts
 from tests.support.models.variations import ChannelsLast
-from tests.support.operations import collectives_so_far
 from tests.support.oracle import Recipe, snapshot, train
 from tests.support.ranks import RankGroup, rank
 from tests.support.runs.settings import WINDOWS, rounding

@@ -41,10 +41,10 @@ def test_small_buckets_mean_more_collectives(run, strategy):
 
 
 @pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
-@pytest.mark.parametrize("size", [100, 2**23])
-def test_reduce_buffers_mean_fewer_collectives(run, size, precision):
-    default, changed = compare(run, "stoke_oss_sddp", {"reduce_buffer_size": size}, precision)
-    assert changed[2] < default[2]
+def test_larger_reduce_buffers_mean_fewer_collectives(run, precision):
+    runs = [compare(run, "stoke_oss_sddp", {"reduce_buffer_size": size}, precision) for size in (0, 100, 2**23)]
+    none, small, large = (changed[2] for _, changed in runs)
+    assert none > small > large == runs[0][0][2]
 
 
 def wrapper_attribute(strategy, settings, name):

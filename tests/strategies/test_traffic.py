@@ -1,7 +1,5 @@
 """The collectives and bytes of one step. docs/scaling.md rests on these counts."""
 
-import math
-
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -33,11 +31,11 @@ def expected(strategy, size):
         "stoke_horovod": {"horovod": (TENSORS, 1)},
         "stoke_deepspeed": {"allreduce": (1, 1)},
         "stoke_oss": {"allreduce": (1, 1), "broadcast": (size, 1)},
-        "stoke_oss_sddp": {"reduce": (TENSORS, 1), "broadcast": (size, 1)},
+        "stoke_oss_sddp": {"reduce": (size, 1), "broadcast": (size, 1)},
         "stoke_deepspeed_zero1": {"allreduce": (1, 1), "allgather": (1, 1)},
         "stoke_deepspeed_zero2": {"allreduce": (1, 1), "allgather": (1, 1)},
-        # On CPU ranks a gather is a broadcast from each rank, and a scatter a send to each of the others.
-        "stoke_fsdp": {"broadcast": (2 * BLOCKS * size, 2), "send": (BLOCKS * (size - 1), 1 - 1 / size)},
+        # The last block stays gathered for backward.
+        "stoke_fsdp": {"allgather": (2 * BLOCKS - 1, (2 * BLOCKS - 1) / BLOCKS), "reduce_scatter": (BLOCKS, 1)},
         "stoke_fairscale_fsdp": {"allgather": (2 * TENSORS, 2), "reduce_scatter": (1, 1)},
         "stoke_deepspeed_zero3": {"allgather": (2 * BLOCKS, 2), "reduce_scatter": (1, 1)},
     }[strategy]
@@ -60,7 +58,7 @@ def is_small(kind, nbytes):
 @pytest.mark.parametrize(("size", "precision"), [(2, "stoke_apex_o2"), (4, None)])
 @pytest.mark.parametrize("strategy", DISTRIBUTED)
 def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision):
-    itemsize, agreement = 2 if precision else 4, [AGREEMENT] * int(math.log2(size))
+    itemsize, agreement = 2 if precision else 4, [AGREEMENT]
     overflow = [4] if precision else []
     norm = [4 * size] if strategy in SHARDED and strategy != "stoke_oss" else []
     wanted = expected(strategy, size)
@@ -72,7 +70,7 @@ def test_the_traffic_of_a_window_of_two_batches(ranks, strategy, size, precision
 
 
 class Adapted(Blocks):
-    """As under LoRA, each block has frozen and trained weights. Within each, backward notes the gathers so far."""
+    """As under LoRA, each block has frozen and trained weights. Within each, both passes note the gathers so far."""
 
     def __init__(self, recorder, trained):
         super().__init__()
@@ -82,26 +80,29 @@ class Adapted(Blocks):
 
     def on_train_start(self):
         for block in self.blocks:
-            block[0].register_forward_hook(lambda _, __, output: output.register_hook(self.note) and None)
+            block[0].register_forward_hook(
+                lambda _, __, output: self.note() or (output.register_hook(self.note) and None)
+            )
+
+    def on_train_batch_start(self, *_):
         self.gathered = []
 
-    def on_before_backward(self, _):
-        self.before = len(self.recorder.batches[-1]["broadcast"])
-
-    def note(self, _):
-        self.gathered.append(self.recorder.batches[-1]["broadcast"][self.before :])
+    def note(self, *_):
+        self.gathered.append(list(self.recorder.batches[-1]["allgather"]))
 
 
-def gathers_in_backward(trained):
-    model = Adapted(recorder := RecordsTraffic(), trained)
-    make_trainer("stoke_fsdp", callbacks=[recorder], max_epochs=1).fit(model, DataLoader(torch.ones(2, WIDTH)))
-    return model.gathered[BLOCKS:]
+def gathers_in_the_second_step(trained, backend):
+    model, settings = Adapted(recorder := RecordsTraffic(), trained), {"process_group_backend": backend}
+    trainer = make_trainer("stoke_fsdp", settings=settings, callbacks=[recorder], max_epochs=1)
+    trainer.fit(model, DataLoader(torch.ones(2, WIDTH)))
+    return model.gathered
 
 
+@pytest.mark.parametrize(("backend", "units"), [("gloo", [2, 3, 3, 4, 5, 5]), (None, [1, 2, 3, 3, 4, 5])])
 @pytest.mark.parametrize("trained", ["weight", "bias"])
-def test_backward_prefetches_the_next_units_frozen_and_trained_weights_and_no_more(ranks, trained):
-    unit = [2 * WIDTH * WIDTH] * 2 + [2 * WIDTH] * 2  # each rank broadcasts its half of the weight, then of the bias
-    assert ranks(2)(gathers_in_backward, trained) == [[2 * unit, 3 * unit, 3 * unit]] * 2
+def test_one_whole_unit_is_prefetched_where_that_overlaps_computation(ranks, trained, backend, units):
+    unit = [4 * WIDTH * WIDTH, 4 * WIDTH]
+    assert ranks(2)(gathers_in_the_second_step, trained, backend) == [[count * unit for count in units]] * 2
 
 
 def test_the_guards_cost_what_lightnings_own_does(ranks):

@@ -271,11 +271,11 @@ def test_the_reduce_type(run, strategy):
 
 
 def reduced_bytes(strategy, settings):
-    """In a step with fp16 weights. All but the small rank agreement of what is sent or scattered is gradients."""
+    """In a step with fp16 weights."""
     recorder = RecordsTraffic()
     trainer = make_trainer(strategy, "stoke_apex_o2", settings=settings, callbacks=[recorder], max_steps=1)
     trainer.fit(wide_blocks.Blocks(), DataLoader(torch.ones(1, wide_blocks.WIDTH)))
-    return sum(recorder.batches[0]["send"]) + sum(recorder.batches[0]["reduce_scatter"])
+    return sum(recorder.batches[0]["reduce_scatter"])
 
 
 @pytest.mark.parametrize("strategy", FSDP)

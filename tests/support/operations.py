@@ -4,11 +4,9 @@ import lightning as L
 import torch
 from torch.overrides import TorchFunctionMode
 
+from stoke_lightning.distributed.shared_memory import collectives_so_far
+
 _READS = ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__")
-
-
-def collectives_so_far():
-    return torch.distributed.group.WORLD._get_sequence_number_for_group()
 
 
 class _HostReads(TorchFunctionMode):

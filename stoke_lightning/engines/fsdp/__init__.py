@@ -1,1 +1,1 @@
-"""torch's `fully_shard` (FSDP2)."""
+"""`stoke_fsdp`: flat parameters that call the collectives themselves."""

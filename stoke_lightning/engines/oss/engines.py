@@ -18,6 +18,9 @@ from stoke_lightning.modules.casting import refuse_overlapping_parameters
 from stoke_lightning.sharding.layout import Owned
 from stoke_lightning.sharding.shards import Shard, ShardView
 
+# A collective of its own for such a gradient is nearly all latency. Every rank keeps a bucket for each owner.
+_SMALL_NUMEL, _MOST_BUCKET_NUMEL = 2**14, 2**20
+
 
 class _OwnedParameters(Engine):
     """Every rank has all weights. Each parameter's master and optimizer state lie, whole, with its owner."""
@@ -33,7 +36,7 @@ class _OwnedParameters(Engine):
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for param in self.module.parameters():
             by_type.setdefault(param.dtype, []).append(param)
-        self.owners = {dtype: Owners(params, self._rounds(dtype)) for dtype, params in by_type.items()}
+        self.owners = {dtype: Owners(its, self._rounds(dtype), self.ranks.group) for dtype, its in by_type.items()}
 
     def _rounds(self, dtype: torch.dtype) -> bool:
         return self._broadcast_fp16 and dtype in (torch.float32, torch.float64)
@@ -98,10 +101,20 @@ class SDDPEngine(_OwnedParameters, WindowEngine):
                 f"are {' and '.join(types)} (O2 keeps BatchNorm in fp32). Pass reduce_buffer_size=0."
             )
         owners = list(self.owners.values())
+        if self._arguments["reduce_buffer_size"] is None:
+            self._arguments["reduce_buffer_size"] = 0 if self._arguments["reduce_fp16"] else self._small_gradients()
         # FairScale would broadcast the buffers one at a time.
         self.model = OrderedSDDP(
             self.module, owners, self.ranks, self.find_unused, broadcast_buffers=False, **self._arguments
         )
+
+    def _small_gradients(self) -> int:
+        """The most elements of them that one rank owns. FairScale fills each owner's bucket from the smallest up."""
+        owned = [0] * self.ranks.size
+        for param in self.module.parameters():
+            if param.requires_grad and param.numel() <= _SMALL_NUMEL:
+                owned[self.owners[param.dtype].owner(param)] += param.numel()
+        return min(max(owned) + 1, _MOST_BUCKET_NUMEL) if any(owned) else 0  # it leaves the last element unused
 
     def release(self) -> None:
         if isinstance(self.model, OrderedSDDP):

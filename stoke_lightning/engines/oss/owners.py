@@ -25,7 +25,7 @@ def as_trainable(params: Iterable[Tensor]) -> Iterator[None]:
 class Owners(OSS):
     """Parameters of one type, since OSS's flat buffers refuse a mix. The user's optimizer does the stepping."""
 
-    def __init__(self, params: list[Tensor], broadcast_fp16: bool) -> None:
+    def __init__(self, params: list[Tensor], broadcast_fp16: bool, group: dist.ProcessGroup | None) -> None:
         # What lies in the flat buffers: all that has been trainable, each with its place there.
         self._places: dict[Tensor, Tensor] = {}
         self._wanted: set[Tensor] = set()
@@ -34,6 +34,7 @@ class Owners(OSS):
         ordered = sorted(params, key=lambda param: (not param.requires_grad, -param.numel()))
         with as_trainable(p for p in params if p.is_floating_point() or p.is_complex()):
             super().__init__(ordered, optim=torch.optim.SGD, broadcast_fp16=broadcast_fp16, lr=0.0)
+        self.group = group  # given any but the default one, its constructor calls a deprecated function
         self.include(param for param in params if param.requires_grad)
 
     def owner(self, param: Tensor) -> int:
@@ -68,7 +69,7 @@ class Owners(OSS):
             place.copy_(param)
         buffers = [(rank, bucket.buffer) for buckets in self.buckets.values() for rank, bucket in buckets.items()]
         sent = [buffer.half() if self.broadcast_fp16 else buffer for _, buffer in buffers]
-        works = [dist.broadcast(tensor, rank, async_op=True) for (rank, _), tensor in zip(buffers, sent, strict=True)]
+        works = [dist.broadcast(its, rank, self.group, True) for (rank, _), its in zip(buffers, sent, strict=True)]
         for work, tensor, (_, buffer) in zip(works, sent, buffers, strict=True):
             assert work is not None
             work.wait()

@@ -35,7 +35,7 @@ class OrderedSDDP(ShardedDataParallel):
     def __init__(self, module: nn.Module, owners: list[Owners], ranks: Ranks, find_unused: bool, **kwargs: Any) -> None:
         # The engine synchronises the start and follows unfreezing, for all wrappers alike.
         super().__init__(module, owners, sync_models_at_startup=False, auto_refresh_trainable=False, **kwargs)
-        self._ranks = ranks
+        self._ranks, self._process_group = ranks, ranks.group
         self._find_unused = find_unused
         self.queue = SendQueue(module, ranks)
         self._senders: dict[Tensor, Callable[[], None]] = {}

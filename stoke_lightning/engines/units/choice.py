@@ -18,6 +18,8 @@ Slots = dict[Tensor, list[tuple[nn.Module, str]]]
 # Shares of all parameters. A smaller block is not worth a collective, and a larger one is split if it can be.
 _LEAST, _MOST = 0.001, 0.4
 _LEAST_SIBLINGS = 3
+# Two like blocks that are smaller than this are not split: their layers would cost more time than they save memory.
+_LEAST_SPLIT_TWIN = 2**20
 
 
 def choose_blocks(root: nn.Module, wanted: Sequence[str] | Policy | None) -> list[nn.Module]:
@@ -60,12 +62,15 @@ def _blocks(parent: nn.Module, total: int, *, chain: bool = False, optional: boo
     # Any other dict may hold alternatives, and ranks that call different units cannot gather them together.
     alternatives = isinstance(parent, nn.ModuleDict) and not chain
     optional = optional or alternatives
+    sizes = {child: _size(child) for child in parent.children()}
+    likes = Counter((type(child), size) for child, size in sizes.items())
     for name, child in parent.named_children():
-        size = _size(child)
+        size = sizes[child]
+        is_small_twin = likes[type(child), size] > 1 and size < _LEAST_SPLIT_TWIN
         repeated = kinds[type(child)] >= _LEAST_SIBLINGS and not alternatives
         candidate = (chain or repeated or isinstance(parent, (nn.ModuleList, nn.Sequential))) and is_called(child)
         inner_blocks = []
-        if not candidate or size > _MOST * total:
+        if not candidate or (size > _MOST * total and not is_small_twin):
             is_inner_chain = isinstance(child, nn.ModuleDict) and not optional and is_chain(parent, name)
             inner_blocks = list(_blocks(child, total, chain=is_inner_chain, optional=optional))
         if inner_blocks:

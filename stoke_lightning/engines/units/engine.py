@@ -42,9 +42,6 @@ class UnitEngine(WrappingEngine):
     def begin_forward(self) -> None:
         """Called before the root is gathered for a training step."""
 
-    def end_forward(self) -> None:
-        """Called before backward, or in place of it."""
-
     def settle(self) -> None:
         """Wait for all reductions, and free all gathered weights."""
 
@@ -108,7 +105,6 @@ class UnitEngine(WrappingEngine):
     def _rest(self) -> None:
         """Leave a forward pass that no backward follows."""
         if self.units[0].is_open:
-            self.end_forward()
             self._finish_units()
 
     def _finish_units(self) -> None:
@@ -125,7 +121,6 @@ class UnitEngine(WrappingEngine):
             self._open_root()
         assert root.placed is not None
         root.take_edits()
-        self.end_forward()
         root.enter_backward(root.placed)
         self._reduce(run, skips_reduction=self.skips_reduction)
         if self._calls.open_root is None:

@@ -127,7 +127,7 @@ class Unit(Placement):
     def as_in_forward(self, param: Tensor, whole: Tensor) -> Tensor:
         return whole.to(self.rounded[param].dtype) if param in self.rounded else whole
 
-    def _forget_old_copies(self) -> None:
+    def forget_old_copies(self) -> None:
         if self.has_changed:
             self.round_shards()
             self._pass.after_writes([flat_param for flat_param, _ in self.flat_params] if self.note_contents() else [])
@@ -149,7 +149,7 @@ class Unit(Placement):
 
     def open(self, differentiable: Sequence[Tensor]) -> None:
         """Gather and place the weights, as the results of one autograd node that leads to the parameters."""
-        self._forget_old_copies()
+        self.forget_old_copies()
         weights = {}
         for flat_param, params in self.flat_params:
             # The engine keeps its buffers, and a later pass could not use those of inference mode.
@@ -210,7 +210,7 @@ class Unit(Placement):
         if not self._in_backward:
             if not self.root:
                 self._pass.schedule.mark(f"the backward pass of {self.label}")
-                self._forget_old_copies()
+                self.forget_old_copies()
             self._in_backward = True
             # A gradient that the user takes with `create_graph=True` reads the weights at any time in the next pass.
             self._graph_task = -1 if torch.is_grad_enabled() and not self.root else torch._C._current_graph_task_id()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from stoke_lightning.distributed import batchnorm
 from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, Request, RequestKind
-from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.distributed.ranks import Ranks, TorchRanks
 from stoke_lightning.strategies.base import StokeStrategy
 from stoke_lightning.strategies.checks import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.launch.process_group import ProcessGroupSettings
@@ -45,7 +45,8 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         allow_skipped_batches: When `training_step` returns None on some rank, all drop that batch. It costs one more
             small collective for each batch.
         pad_evaluation: Repeat samples so that all ranks get equal evaluation batches, as Lightning does.
-        process_group_backend: By default NCCL on CUDA and gloo on CPU.
+        process_group_backend: By default NCCL on CUDA. On CPU it is gloo, beside which the ranks of one Linux machine
+            pass weights and gradients through shared memory.
         timeout: How long a collective may wait, in seconds or as a timedelta.
         init_method: A `tcp://` or `file://` URL where the ranks meet.
         main_address: The address of rank 0.
@@ -123,6 +124,12 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     def agreement(self) -> Agreement | None:
         return None if self.host_group("guards") is None else self.group_settings.agreement(self.on_one_machine)
+
+    def ranks(self) -> Ranks:
+        if (agreement := self.agreement()) is None:
+            return TorchRanks(self.root_device)
+        group = self.group_settings.engine_group(self.root_device, self.on_one_machine)
+        return TorchRanks(self.root_device, agreement, group)
 
     def window_settings(self, module: LightningModule) -> dict[str, Any]:
         """The arguments of a `WindowEngine`."""

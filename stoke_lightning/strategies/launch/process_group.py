@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
+from stoke_lightning.distributed import links, shared_memory
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.loopback import LOOPBACK, on_loopback
 from stoke_lightning.trainer import internals
@@ -99,8 +100,22 @@ class ProcessGroupSettings:
         """The one of this process, so that whoever enters it compares and helps with everything."""
         group, agreements = self.host_group("guards", one_machine), _AGREEMENTS.setdefault(dist.group.WORLD, {})
         if self.timeout not in agreements:
-            agreements[self.timeout] = Agreement(group, (self.timeout or dist.default_pg_timeout).total_seconds())
+            seconds, own = (self.timeout or dist.default_pg_timeout).total_seconds(), None
+            if one_machine and links.AVAILABLE:
+                own = links.Links(group.get_group_store(), group.rank(), group.size(), seconds)
+            agreements[self.timeout] = Agreement(group, seconds, own)
         return agreements[self.timeout]
+
+    def engine_group(self, device: torch.device, one_machine: bool) -> dist.ProcessGroup | None:
+        """Shared memory for the CPU ranks of one machine, unless the user has chosen a backend."""
+        if not (device.type == "cpu" and one_machine and links.AVAILABLE and self.backend is None):
+            return None
+        groups, key = _HOST_GROUPS.setdefault(dist.group.WORLD, {}), (shared_memory.BACKEND, self.timeout)
+        if key not in groups:
+            if shared_memory.BACKEND not in dist.Backend.backend_list:
+                dist.Backend.register_backend(shared_memory.BACKEND, shared_memory.SharedMemoryGroup, devices=["cpu"])
+            groups[key] = dist.new_group(backend=shared_memory.BACKEND, timeout=self.timeout)
+        return groups[key]
 
     def _adopt(self, cluster: ClusterEnvironment) -> None:
         """Go on with the group that an earlier Trainer or the user started."""

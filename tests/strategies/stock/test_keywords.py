@@ -239,7 +239,7 @@ class Looks(Model):
                 "calls": list(self.calls),
                 "units": len(engine.units),
                 "held": held_of(self.net.features.weight).numel(),
-                "reshards": getattr(engine, "_arguments", {}).get("reshard_after_forward"),
+                "reshards": hasattr(engine, "_traffic") and engine._traffic.reshards,
             }
 
 
