@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from stoke_lightning.distributed.links import Links
 
@@ -40,7 +40,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
     """Its collectives are over when they return. All ranks get the same bits from a sum."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.links = Links(store, rank, size, timeout.total_seconds())
         self._rank, self._size = rank, size
         self._others = [other for other in range(size) if other != rank]
@@ -165,7 +165,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
                     chunk.copy_(slot)
         return _done(tensors)
 
-    def allgather(self, outputs: Any, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, tensors: Any, options: Any = None) -> dist.Work:
         with self._collective(f"an all-gather of {_outline(tensors)}"), _flat(tensors) as flat:
             self._gather([flat], [rows := flat.new_empty(self._size, len(flat))])
             for output, row in zip(outputs[0], rows, strict=True):

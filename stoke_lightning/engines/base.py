@@ -174,7 +174,8 @@ class Engine:
         if self.view.sharded:
             return_freed_memory()  # before the whole weights come
         freed = FreedMemory()
-        for shard in () if self.view.plain else self.view:
+        # By owner, so that the flat buffer of one is free before the weights of the next are copied.
+        for shard in () if self.view.plain else sorted(self.view, key=lambda s: s.spans[0].rank if s.spans else 0):
             # From now on the master only tells the shape of this rank's optimizer state.
             outline = None if shard.master is None else torch.empty_like(shard.master, device="meta")
             self.restore(shard, together)

@@ -103,7 +103,8 @@ class DDPEngine(Engine):
         device = self.ranks.device
         ids = None if device.type == "cpu" else [device.index]
         self.model = DistributedDataParallel(self.module, ids, process_group=self.ranks.group, **self._arguments)
-        self.model.process_group = dist.group.WORLD  # its reducer keeps the other, with which it could not be copied
+        # Its reducer keeps that group. With any but the default one, the wrapper could not be copied.
+        self.model.process_group = dist.distributed_c10d._get_default_group()
         if self._comm_hook is not None:
             function, state, wrapper = self._comm_hook
             self.model.register_comm_hook(state, function if wrapper is None else wrapper(function))

@@ -80,9 +80,11 @@ class Adapted(Blocks):
 
     def on_train_start(self):
         for block in self.blocks:
-            block[0].register_forward_hook(
-                lambda _, __, output: self.note() or (output.register_hook(self.note) and None)
-            )
+            block[0].register_forward_hook(self.note_both_passes)
+
+    def note_both_passes(self, _, __, output):
+        self.note()
+        output.register_hook(self.note)
 
     def on_train_batch_start(self, *_):
         self.gathered = []

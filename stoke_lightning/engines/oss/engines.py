@@ -64,6 +64,8 @@ class _OwnedParameters(Engine):
 
     def release(self) -> None:
         super().release()
+        for owners in self.owners.values():
+            owners.forget_buffers()
         self.owners = {}
 
 

@@ -40,6 +40,10 @@ class Owners(OSS):
     def owner(self, param: Tensor) -> int:
         return self._param_to_rank[param]
 
+    def forget_buffers(self) -> None:
+        """A torch optimizer refers to itself, and would keep them until the garbage collector runs."""
+        self.buckets, self._places = {}, {}
+
     def include(self, params: Iterable[Tensor]) -> None:
         """Broadcast these parameters too, from now on."""
         self._wanted.update(param for param in params if param in self._param_to_rank)
