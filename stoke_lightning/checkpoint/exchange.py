@@ -21,6 +21,7 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import Deferred, settle
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.tree import map_tensors, tensors_in
+from stoke_lightning.modules.pages import LARGE_BYTES
 from stoke_lightning.modules.staging import passing_buffer
 from stoke_lightning.sharding.layout import Interleaved, Span, even_spans
 from stoke_lightning.sharding.shards import Shard, ShardView
@@ -28,7 +29,9 @@ from stoke_lightning.sharding.tensor import ShardedTensor
 
 _REQUEST, _VERDICT, _DATA = range(3)
 _DONE = -1
+_ALL = 2**62
 _FAILED_WAIT_SECONDS = 3
+_RUN_BYTES = 2**20
 
 _CURRENT: ContextVar["Exchange | None"] = ContextVar("exchange", default=None)
 
@@ -103,6 +106,19 @@ class Offer:
     shard: Shard
     part: Tensor | None
     dtype: torch.dtype
+    was_fetched: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.shard.shape.numel() * self.dtype.itemsize
+
+    @property
+    def is_small(self) -> bool:
+        return self.nbytes < LARGE_BYTES and bool(self.shard.spans)
+
+    def spans_within(self, start: int, stop: int) -> list[Span]:
+        spans = (Span(span.rank, max(span.start, start), min(span.stop, stop)) for span in self.shard.spans)
+        return [span for span in spans if span.start < span.stop]
 
     def __call__(self, start: int, stop: int) -> Tensor:
         if not self.shard.spans:
@@ -136,6 +152,7 @@ class Exchange:
         self.splits_writes = splits_writes
         self.offers: list[Offer] = []
         self._lazy: list[ref[Tensor]] = []
+        self._fetched_ahead: dict[int, Tensor] = {}
         self._changed = threading.Condition()
         self._ended = False
         self._server: threading.Thread | None = None
@@ -177,56 +194,86 @@ class Exchange:
         if self._server is not None:
             for rank in set(range(self.peers.size)) - {self.peers.rank}:
                 with suppress(RuntimeError):  # a rank that is gone has been noticed elsewhere
-                    self._send(torch.tensor([_DONE, 0, 0]), rank, _REQUEST)
+                    self._send(torch.tensor([_DONE, 0, 0, 0]), rank, _REQUEST)
             self._server.join(wait)
-        self.offers = []
+        self.offers, self._fetched_ahead = [], {}
 
     def fetch(self, offer: Offer, start: int, stop: int) -> Tensor:
         if self._ended:
             raise RuntimeError(f"The save that {offer.shard.name!r} was part of has failed, so its values are gone.")
-        whole = passing_buffer(stop - start, offer.dtype)
-        ranges = [(span.rank, max(span.start, start), min(span.stop, stop)) for span in offer.shard.spans]
-        ranges = [(rank, low, high) for rank, low, high in ranges if low < high]
-        for rank, low, high in ranges:
-            if rank != self.peers.rank:
-                self._send(torch.tensor([offer.number, low, high]), rank, _REQUEST)
-        failed = []
-        for rank, low, high in ranges:
-            part, verdict = whole[low - start : high - start], torch.zeros(1, dtype=torch.bool, device="cpu")
-            if rank == self.peers.rank:
-                part.copy_(offer.local(low, high))
-                continue
-            dist.recv(verdict, rank, self.peers.group, _VERDICT)
-            if verdict:
-                dist.recv(part.view(torch.uint8), rank, self.peers.group, _DATA)
-            else:
-                failed.append(rank)
-        if failed:
-            raise RuntimeError(f"The ranks {failed} could not send their part of {offer.shard.name!r}.")
-        return whole
+        if not offer.is_small:
+            return self._fetch([offer], start, stop)[0]
+        if offer.number not in self._fetched_ahead:
+            run = self._run_from(offer)
+            self._fetched_ahead.update(zip((its.number for its in run), self._fetch(run, 0, _ALL), strict=True))
+        return self._fetched_ahead.pop(offer.number)[start:stop]
+
+    def _run_from(self, first: Offer) -> list[Offer]:
+        """A message costs more than a small tensor's bytes, so those that follow come along, each at most once."""
+        run, nbytes = [first], 0
+        first.was_fetched = True
+        for offer in map(self.offers.__getitem__, range(first.number + 1, len(self.offers))):
+            if offer.was_fetched or nbytes > _RUN_BYTES:
+                break
+            if offer.is_small:
+                run.append(offer)
+                offer.was_fetched, nbytes = True, nbytes + offer.nbytes
+        return run
+
+    def _fetch(self, offers: list[Offer], start: int, stop: int) -> list[Tensor]:
+        """Those elements of each, in one message from each rank that holds some."""
+        wholes = [passing_buffer(min(stop, offer.shard.shape.numel()) - start, offer.dtype) for offer in offers]
+        parts: dict[int, list[Tensor]] = {}
+        for offer, whole in zip(offers, wholes, strict=True):
+            for rank, low, high in offer.spans_within(start, stop):
+                if rank == self.peers.rank:
+                    whole[low - start : high - start].copy_(offer.local(low, high))
+                else:
+                    parts.setdefault(rank, []).append(whole[low - start : high - start].view(torch.uint8))
+        for rank in parts:
+            self._send(torch.tensor([offers[0].number, offers[-1].number, start, stop]), rank, _REQUEST)
+        if failed := [rank for rank, its in parts.items() if not self._receive(its, rank)]:
+            raise RuntimeError(f"The ranks {failed} could not send their part of {offers[0].shard.name!r}.")
+        return wholes
+
+    def _receive(self, parts: list[Tensor], rank: int) -> bool:
+        verdict, sizes = torch.zeros(1, dtype=torch.bool, device="cpu"), [part.numel() for part in parts]
+        dist.recv(verdict, rank, self.peers.group, _VERDICT)
+        if verdict:
+            joined = parts[0] if len(parts) == 1 else parts[0].new_empty(sum(sizes))
+            dist.recv(joined, rank, self.peers.group, _DATA)
+            if len(parts) > 1:
+                torch.split_with_sizes_copy(joined, sizes, out=parts)
+        return bool(verdict)
 
     def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
         dist.send(tensor, rank, self.peers.group, tag)
 
     def _serve(self) -> None:
-        request, waiting = torch.zeros(3, dtype=torch.int64), self.peers.size - 1
+        request, waiting = torch.zeros(4, dtype=torch.int64), self.peers.size - 1
         with suppress(RuntimeError):  # a rank is gone, which the main thread finds out too
             while waiting:
                 asker = dist.recv(request, None, self.peers.group, _REQUEST)
-                number, start, stop = request.tolist()
-                if number == _DONE:
+                if request[0] == _DONE:
                     waiting -= 1
                     continue
-                part = _or_none(self._part, number, start, stop)
-                self._send(torch.tensor([part is not None]), asker, _VERDICT)
-                if part is not None:
-                    self._send(part.view(torch.uint8), asker, _DATA)
+                joined = _or_none(self._own_bytes, *request.tolist())
+                self._send(torch.tensor([joined is not None]), asker, _VERDICT)
+                if joined is not None:
+                    self._send(joined, asker, _DATA)
 
-    def _part(self, number: int, start: int, stop: int) -> Tensor:
+    def _own_bytes(self, first: int, last: int, start: int, stop: int) -> Tensor:
         with self._changed:  # the asker may be further along in the save
-            self._changed.wait_for(lambda: number < len(self.offers) or self._ended)
-            offer = self.offers[number]
-        return offer.local(start, stop).to("cpu", offer.dtype)
+            self._changed.wait_for(lambda: last < len(self.offers) or self._ended)
+            offers = [self.offers[number] for number in range(first, last + 1)]
+        parts = [
+            offer.local(low, high).to("cpu", offer.dtype).view(torch.uint8)
+            for offer in offers
+            if offer.is_small or first == last
+            for rank, low, high in offer.spans_within(start, stop)
+            if rank == self.peers.rank
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _or_none(function: Callable[..., Tensor], *args: int) -> Tensor | None:
