@@ -10,7 +10,7 @@ PROJECTS_ENV := .venv-projects
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: bench-mesh test-mesh test-slow test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
+.PHONY: bench-scaling bench-mesh test-mesh test-slow test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
 
 setup: $(READY)
 
@@ -179,6 +179,9 @@ bench-callbacks: $(READY)
 
 bench-shares: horovod
 	$(BIN)/python benchmarks/shares.py $(ARGS)
+
+bench-scaling: $(READY)
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
 bench-mesh: $(READY)
 	$(BIN)/python benchmarks/mesh.py $(ARGS)

@@ -6,6 +6,7 @@ Memory comes from fresh processes for each, since a process's peak never falls.
 
 import argparse
 import json
+import random
 import resource
 import statistics
 import sys
@@ -30,19 +31,20 @@ def choose(args):
     if unknown := [p for p in args.only if not any(fnmatchcase(name, p) for name in (*found, *missing))]:
         raise ValueError(f"--only {unknown} matches none of {[*found, *missing]}.")
     asked = {name for name in (*found, *missing) if any(fnmatchcase(name, pattern) for pattern in args.only)}
-    chosen = {BASELINE, *asked, *map(rival, asked)}
+    chosen = {BASELINE, *asked, *(map(rival, asked) if args.rivals else ())}
     return [[name for name in names if name in chosen] for names in (found, missing)]
 
 
 def measure_times(args, workload):
-    """For each contender, the median step of each round, in milliseconds. Also those that cannot run here."""
+    """For each contender, each round's median step and host time, in milliseconds. Also those that cannot run."""
     (names, missing), runs, workload = choose(args), contenders(args.accelerator)[0], WORKLOADS[workload]
     rounds = {name: [] for name in names}
     for number in range(args.rounds or workload.rounds):
         # Rivals are close in the list, and each goes first in every other round.
         for name in names[:: -1 if number % 2 else 1]:
             marks = runs[name](workload, WARM_UP_STEPS + workload.steps, args.accelerator)
-            rounds[name].append(1000 * statistics.median(b - a for a, b in pairwise(marks[WARM_UP_STEPS - 1 :])))
+            steps = [(b.ended - a.ended, b.queued - a.free) for a, b in pairwise(marks[WARM_UP_STEPS - 1 :])]
+            rounds[name].append([1000 * statistics.median(column) for column in zip(*steps, strict=True)])
     return rounds, missing
 
 
@@ -54,22 +56,25 @@ def measure_peak(args, workload, name):
 
 
 def spread(times, others):
-    """The median and the quartiles of the rounds' ratios."""
-    ratios = [time / other for time, other in zip(times, others, strict=True)]
-    low, median, high = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
-    return {"median": median, "low": low, "high": high}
+    """The median of the rounds' ratios, and its 90% bootstrap interval."""
+    ratios, draw = [time / other for time, other in zip(times, others, strict=True)], random.Random(0)
+    medians = [statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(medians, n=20)
+    return {"median": statistics.median(ratios), "low": low, "high": high}
 
 
 def compare(args, workload):
-    rounds, missing = on_fresh_ranks(args.ranks, measure_times, args, workload)[0]
+    both, missing = on_fresh_ranks(args.ranks, measure_times, args, workload)[0]
+    rounds = {name: [step for step, _ in its] for name, its in both.items()}
     if missing:
         print_row(workload, ", ".join(missing), "not installed, or not built for this device")
     for name, times in rounds.items():
         result = {"workload": workload, "name": name, "step_ms": statistics.median(times), "rounds_ms": times}
+        result["host_ms"] = statistics.median(host for _, host in both[name])
         result["to_ddp"] = spread(times, rounds[BASELINE])
         if rival(name) in rounds:
             result["rival"], result["to_rival"] = rival(name), spread(times, rounds[rival(name)])
-        if workload in args.peak_of and not name.endswith(("by hand", "loop", "limit")):
+        if workload in args.peak_of and not name.endswith(("by hand", "loop", "limit", "compiled")):
             result["peak_mib"] = max(on_fresh_ranks(args.ranks, measure_peak, args, workload, name))
         yield result
 
@@ -78,14 +83,17 @@ def show(result):
     ratios = [result.get(key) for key in ("to_ddp", "to_rival")]
     ratios = ["{median:.2f} ({low:.2f} to {high:.2f})".format(**ratio) if ratio else "" for ratio in ratios]
     peak = f"{result['peak_mib']:.0f}" if "peak_mib" in result else ""
-    print_row(result["workload"], result["name"], f"{result['step_ms']:.1f}", *ratios, peak)
+    print_row(
+        result["workload"], result["name"], *(f"{result[key]:.1f}" for key in ("step_ms", "host_ms")), *ratios, peak
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--peak-of", nargs="*", choices=WORKLOADS, default=["large", "transformer-110m"])
-    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of names; their rivals run too")
+    parser.add_argument("--only", nargs="+", default=["*"], help="patterns of names")
+    parser.add_argument("--rivals", action=argparse.BooleanOptionalAction, default=True, help="run their rivals too")
     parser.add_argument("--rounds", type=int, help="by default the workload's own number")
     parser.add_argument("--accelerator", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--ranks", type=int, help="by default 2 on CPU, and one for each GPU")
@@ -96,7 +104,7 @@ def main():
 
     setup = f"{args.ranks} {args.accelerator} ranks, one thread each; {describe_machine(args.accelerator)}"
     print(setup, end="\n\n")
-    print_row("Workload", "Contender", "Step, ms", "To ddp (quartiles)", "To its rival", "Peak, MiB", header=True)
+    print_row("Workload", "Contender", "Step, ms", "Host, ms", "To ddp", "To its rival", "Peak, MiB", header=True)
     report = {"setup": setup, "accelerator": args.accelerator, "results": []}
     for workload in args.workloads or DEFAULTS[args.accelerator]:
         for result in compare(args, workload):

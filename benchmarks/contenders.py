@@ -1,9 +1,10 @@
-"""What is compared. A contender trains a workload for some steps, and returns the time at which each ended."""
+"""What is compared. A contender trains a workload for some steps, and returns a `Mark` for each."""
 
 import gc
 import importlib.util
 import time
 from functools import partial
+from typing import NamedTuple
 
 import lightning as L
 import loops
@@ -12,7 +13,10 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from running import DISTRIBUTED, train
 
-BASELINE = "ddp"
+from stoke_lightning.registry import STRATEGIES
+
+BASELINE, FSDP2 = "ddp", "plain FSDP2"
+COMPILED = "stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"
 # Each of ours, and Lightning's precision of that meaning.
 PRECISIONS = {
     "stoke_amp": "16-mixed",
@@ -25,10 +29,20 @@ PRECISIONS = {
 }
 
 
+class Mark(NamedTuple):
+    """A step's host time is `queued` less the last step's `free`. On CPU ranks it is their process's CPU time."""
+
+    ended: float
+    queued: float
+    free: float
+
+
 def now(device):
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+    if device.type == "cpu":
+        return Mark(time.perf_counter(), *[time.process_time()] * 2)
+    queued = time.perf_counter()
+    torch.cuda.synchronize()
+    return Mark(ended := time.perf_counter(), queued, ended)
 
 
 class Clock(L.Callback):
@@ -87,7 +101,13 @@ def _can_run(name, accelerator):
 
 
 def hand_written(strategy):
-    return f"{strategy} by hand"
+    return FSDP2 if strategy == "stoke_fsdp" else f"{strategy} by hand"
+
+
+def _compile_blocks(model):
+    for block in model.blocks:
+        block.compile()
+    return model
 
 
 def contenders(accelerator):
@@ -103,6 +123,9 @@ def contenders(accelerator):
     for strategy in DISTRIBUTED:
         found[strategy] = partial(with_trainer, strategy)
         found[hand_written(strategy)] = partial(by_hand, loops.ON_ENGINE[strategy])
+    found["ddp compiled"] = partial(with_trainer, BASELINE, prepare=_compile_blocks)
+    for strategy in COMPILED:
+        found[f"{strategy} compiled"] = partial(with_trainer, partial(STRATEGIES[strategy], compile=True))
     if accelerator == "cuda":
         fsdp = partial(FSDPStrategy, auto_wrap_policy={torch.nn.Sequential, torch.nn.TransformerEncoderLayer})
         found["fsdp"] = partial(with_trainer, fsdp, prepare=partial(_mixed_in, _ClipsItself))
@@ -110,11 +133,17 @@ def contenders(accelerator):
         for ours, theirs in PRECISIONS.items():
             found[f"ddp {theirs}"] = partial(with_trainer, BASELINE, precision=theirs)
             found[f"stoke_ddp {ours}"] = partial(with_trainer, "stoke_ddp", precision=ours)
+        found["fsdp bf16-mixed"] = partial(found["fsdp"], precision="bf16-mixed")
+        found["stoke_fsdp stoke_bf16"] = partial(found["stoke_fsdp"], precision="stoke_bf16")
+        for strategy in ("stoke_ddp", "stoke_fsdp"):
+            found[f"{strategy} stoke_bf16 compiled"] = partial(found[f"{strategy} compiled"], precision="stoke_bf16")
     missing = [name for name in found if not _can_run(name, accelerator)]
     return {name: run for name, run in found.items() if name not in missing}, missing
 
 
 def rival(name):
     """The contender that this one has to match, besides the baseline."""
-    precision = name.partition(" ")[2]
-    return f"ddp {PRECISIONS[precision]}" if precision in PRECISIONS else hand_written(name)
+    strategy, *more = name.split()
+    if more and more[0] in PRECISIONS:
+        return f"{strategy.removeprefix('stoke_')} {PRECISIONS[more[0]]}"
+    return "ddp compiled" if more == ["compiled"] and strategy != BASELINE else hand_written(name)

@@ -36,7 +36,8 @@ def print_row(*cells, header=False):
         print("|---" * len(cells) + "|", flush=True)
 
 
-def train(make_model, steps, accelerator, ckpt_path=None, **arguments):
+def train(make_model, data, accelerator, ckpt_path=None, use_distributed_sampler=False, **arguments):
+    """`data` is a loader, or a number of the model's own batches."""
     gc.collect()  # the last Trainer and its module refer to each other
     torch.manual_seed(0)
     model = make_model()
@@ -44,7 +45,7 @@ def train(make_model, steps, accelerator, ckpt_path=None, **arguments):
         accelerator=accelerator,
         devices=dist.get_world_size(),
         max_epochs=1,
-        use_distributed_sampler=False,
+        use_distributed_sampler=use_distributed_sampler,
         gradient_clip_val=1.0,
         logger=False,
         enable_checkpointing=False,
@@ -52,7 +53,8 @@ def train(make_model, steps, accelerator, ckpt_path=None, **arguments):
         enable_model_summary=False,
         **arguments,
     )
-    trainer.fit(model, torch.utils.data.DataLoader(model.batches(steps), batch_size=None), ckpt_path=ckpt_path)
+    loader = torch.utils.data.DataLoader(model.batches(data), batch_size=None) if isinstance(data, int) else data
+    trainer.fit(model, loader, ckpt_path=ckpt_path)
     return model
 
 

@@ -22,10 +22,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "tiny": Workload(width=32, blocks=2, rows=8, steps=20, rounds=7),
-    "mid": Workload(width=512, blocks=4, rows=128, steps=4, rounds=7),
-    "large": Workload(width=1024, blocks=12, rows=8, steps=2, rounds=3),
-    "transformer": Workload(width=256, blocks=4, rows=2, steps=3, rounds=3, tokens=64, vocabulary=8192),
+    "tiny": Workload(width=32, blocks=2, rows=8, steps=30, rounds=31),
+    "mid": Workload(width=512, blocks=4, rows=128, steps=5, rounds=15),
+    "large": Workload(width=1024, blocks=12, rows=8, steps=3, rounds=5),
+    "transformer": Workload(width=256, blocks=4, rows=2, steps=6, rounds=15, tokens=64, vocabulary=8192),
     # For GPUs.
     "transformer-110m": Workload(width=768, blocks=12, rows=8, steps=10, rounds=5, tokens=256, vocabulary=32768),
 }
