@@ -21,6 +21,7 @@ from workloads import WORKLOADS, Blocks
 from stoke_lightning import StokeCheckpointIO
 from stoke_lightning.checkpoint.storage import records
 from stoke_lightning.checkpoint.storage.file_reading import Archive
+from stoke_lightning.trainer import state
 
 SIZES = {"10M": {"width": 320}, "32M": {"width": 576}, "101M": {"width": 1024}}
 PLUGINS = {
@@ -96,8 +97,10 @@ def save(args, size, strategy, kind, path):
 
 
 def resume(args, size, strategy, kind, path):
-    # A file is read once more for its checksums. A folder's are computed on what is being loaded, and then combined.
-    parts = [(Archive, "check")] if kind == "file" else [(records, "crc32"), (records.Record, "_matches")]
+    # The ranks read a file once more for its checksums, and wait for each other. One rank alone does so as it opens it.
+    whole_file = (state, "check_checkpoint") if args.ranks > 1 else (Archive, "check")
+    # A folder's are computed on what is being loaded, and then combined.
+    parts = [whole_file] if kind == "file" else [(records, "crc32"), (records.Record, "_matches")]
     spent = []
     for owner, name in parts:
         setattr(owner, name, timed(getattr(owner, name), spent))
@@ -109,15 +112,18 @@ def measure(args, size, strategy, kind):
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         case = size, strategy, kind, f"{folder}/a.ckpt"
         saved = on_fresh_ranks(args.ranks, save, args, *case)
-        resumed = on_fresh_ranks(args.ranks, resume, args, *case) if kind != "asynchronous" else None
+        count = 0 if kind == "asynchronous" else args.resumes
+        resumes = [on_fresh_ranks(args.ranks, resume, args, *case) for _ in range(count)]
     result = {"size": size, "strategy": strategy, "kind": kind, "stall_s": statistics.median(saved[0]["stalls"])}
     result["fsync_share"] = sum(saved[0]["fsyncs"]) / sum(saved[0]["stalls"])
     result["training_mib"] = max(rank["training_mib"] for rank in saved)
     result["saving_rise"] = max(rank["saving_mib"] / rank["training_mib"] for rank in saved) - 1
-    if resumed:
-        result["resume_s"] = resumed[0]["seconds"]
-        result["checksums_add"] = resumed[0]["checking"] / (resumed[0]["seconds"] - resumed[0]["checking"])
-        result["resuming_rise"] = max(r["mib"] / s["training_mib"] for r, s in zip(resumed, saved, strict=True)) - 1
+    if resumes:
+        first = result["resumes"] = [ranks[0] for ranks in resumes]
+        result["resume_s"] = statistics.median(its["seconds"] for its in first)
+        result["checksums_add"] = statistics.median(r["checking"] / (r["seconds"] - r["checking"]) for r in first)
+        rises = (r["mib"] / s["training_mib"] for ranks in resumes for r, s in zip(ranks, saved, strict=True))
+        result["resuming_rise"] = max(rises) - 1
     return result
 
 
@@ -127,6 +133,7 @@ def main():
     parser.add_argument("--strategies", nargs="+", default=["stoke_ddp", "stoke_oss_sddp", "stoke_fsdp"])
     parser.add_argument("--kinds", nargs="+", choices=PLUGINS, default=list(PLUGINS))
     parser.add_argument("--saves", type=int, default=3, help="how many saves the median is of")
+    parser.add_argument("--resumes", type=int, default=3, help="how many resumes the median is of")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--folder", help="where to save; by default the temporary folder")
     parser.add_argument("--json", type=Path, help="also write the results to this file")

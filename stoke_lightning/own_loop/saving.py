@@ -24,6 +24,7 @@ from stoke_lightning.trainer.state import (
     load_section,
     naming_the_file,
     save_section,
+    sharing_the_check,
 )
 
 _KEY = "loop"
@@ -72,7 +73,7 @@ def load(run: LoopRun, losses: LossTracker, path: str, strict: bool, weights_onl
             f"{path} is in DeepSpeed's own format. Get its weights with `deepspeed.utils.zero_to_fp32`, or from the "
             "`module` entry of its model states, and load them into the model before you pass it to Stoke."
         )
-    with original.allowing_its_classes():
+    with sharing_the_check(run.strategy, path), original.allowing_its_classes():
         checkpoint, lazy, fingerprint = open_checkpoint(path, weights_only, original.as_neutral)
     agree_on_checkpoint(run.strategy, path, checkpoint, fingerprint)
     section = section_to_read(checkpoint)

@@ -17,7 +17,7 @@ from lightning.pytorch.trainer.states import TrainerStatus
 
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY
-from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.checkpoint.storage.reading import open_checkpoint, reusing_checks
 from stoke_lightning.engines.base import Engine
 from stoke_lightning.modules.names import with_keys_of
 from stoke_lightning.trainer import hooks
@@ -151,6 +151,7 @@ def load_by_default(trainer: Trainer, find: Callable[[int | None], str | None], 
     """Under SLURM, Lightning takes the last requeue's checkpoint, however old. `find` is then given a step to beat."""
     connector = trainer._checkpoint_connector
 
+    @reusing_checks()
     def restore(original: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
         def step_of_requeue() -> int | None:
             if path != connector._hpc_resume_path:

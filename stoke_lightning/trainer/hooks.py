@@ -20,7 +20,7 @@ from stoke_lightning.trainer.internals import adopted, callbacks_of, logging_as
 from stoke_lightning.trainer.loaders import keep_the_run_from_workers
 from stoke_lightning.trainer.patches import Patch, checked_subclass, specialize
 from stoke_lightning.trainer.run import run_of
-from stoke_lightning.trainer.state import agree_on_checkpoint
+from stoke_lightning.trainer.state import agree_on_checkpoint, sharing_the_check
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _EVALUATION_STARTS = ("on_validation_start", "on_test_start", "on_predict_start")
@@ -113,11 +113,13 @@ def _load(
 ) -> None:
     if checkpoint_path:
         _call(connector.trainer, "on_before_load_checkpoint", str(checkpoint_path))
-    original(connector, checkpoint_path, *args, **kwargs)
     if hasattr(strategy := connector.trainer.strategy, "agree_on"):
-        plugin = strategy.checkpoint_io
-        fingerprint = getattr(getattr(plugin, "checkpoint_io", plugin), "fingerprint", 0)  # within `AsyncCheckpointIO`
-        agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, fingerprint)
+        plugin = getattr(strategy.checkpoint_io, "checkpoint_io", strategy.checkpoint_io)  # within `AsyncCheckpointIO`
+        with sharing_the_check(strategy, checkpoint_path if hasattr(plugin, "fingerprint") else None):
+            original(connector, checkpoint_path, *args, **kwargs)
+        agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, getattr(plugin, "fingerprint", 0))
+    else:
+        original(connector, checkpoint_path, *args, **kwargs)
     if checkpoint_path:
         _call(connector.trainer, "preprocess_checkpoint", connector._loaded_checkpoint)
 

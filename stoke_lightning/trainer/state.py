@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -21,8 +21,15 @@ from stoke_lightning.checkpoint.optimizer import (
 )
 from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.random_state import collect_random_state, restore_random_state
-from stoke_lightning.checkpoint.section import FSDP_SCALER, STOCK_SCALER, section_to_read, section_to_write
+from stoke_lightning.checkpoint.section import (
+    FSDP_SCALER,
+    STOCK_SCALER,
+    NotACheckpoint,
+    section_to_read,
+    section_to_write,
+)
 from stoke_lightning.checkpoint.storage.mapped import ReleasingCopies
+from stoke_lightning.checkpoint.storage.reading import check_checkpoint, is_unchecked_file, reusing_checks
 from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.checkpoint.weights import gather_weights, load_weights, with_masters
 from stoke_lightning.distributed.places import by_rank
@@ -41,6 +48,17 @@ def naming_the_file(path: str | Path | None) -> Iterator[None]:
         if path is None or type(error) not in (RuntimeError, ValueError):
             raise
         raise type(error)(f"{path} does not fit this run. {error}") from error
+
+
+@contextmanager
+def sharing_the_check(strategy: Any, path: str | Path | None) -> Iterator[None]:
+    """Around opening it, where each rank would read all of a local file. Every rank must enter it, with any path."""
+    with reusing_checks():
+        abstains = not (path and is_unchecked_file(path))
+        if strategy.agree_on("the check of a checkpoint", int(abstains)) == [0] and path:
+            with suppress(NotACheckpoint):  # opening it raises that, unless a subclass of the plugin can read it
+                check_checkpoint(path, strategy.peers())
+        yield
 
 
 def agree_on_checkpoint(strategy: Any, path: object, checkpoint: Mapping[str, Any], fingerprint: int) -> None:

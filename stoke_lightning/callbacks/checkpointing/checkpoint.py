@@ -89,7 +89,7 @@ class Checkpoint(ModelCheckpoint, EitherLightning):
             if after_step is not None and match and int(match["step"]) <= after_step:
                 break
             try:
-                peers.each(partial(check_checkpoint, path, peers.rank, peers.size))
+                check_checkpoint(path, peers)
                 return path
             except NotACheckpoint as error:
                 errors.append(error)

@@ -33,8 +33,8 @@ _HEADER_BYTES = 2**10
 class Archive:
     """A checkpoint file. torch before 1.6 wrote no archive, and such a file has no records and no checksums."""
 
-    def __init__(self, filesystem: AbstractFileSystem, path: str, shown_as: str) -> None:
-        self._file, self._shown_as = File(filesystem, path), shown_as
+    def __init__(self, filesystem: AbstractFileSystem, path: str, shown_as: str, is_checked: bool = False) -> None:
+        self._file, self._shown_as, self._is_checked = File(filesystem, path), shown_as, is_checked
         self._size = filesystem.size(path)
         if not self._size:
             raise NotACheckpoint("it is empty")
@@ -64,7 +64,8 @@ class Archive:
     def load(self, weights_only: bool, pickle_module: Any = None) -> tuple[Any, bool]:
         """The content, and whether the values of its tensors are still in the file."""
         if is_local(self._file.filesystem):
-            self.check()
+            if not self._is_checked:
+                self.check()
             return self._load(self._file.path, weights_only, pickle_module)
         large = {
             name: places

@@ -3,8 +3,9 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol
@@ -17,9 +18,12 @@ from torch import Tensor
 from stoke_lightning.checkpoint.deferred import Deferred
 from stoke_lightning.checkpoint.foreign.kinds import is_sharded_folder, zero_files_in
 from stoke_lightning.checkpoint.foreign.zero_folder import ZeroFolder
+from stoke_lightning.checkpoint.peers import Peers
 from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_read
-from stoke_lightning.checkpoint.storage.atomic import locate
+from stoke_lightning.checkpoint.storage.atomic import is_local, locate
+from stoke_lightning.checkpoint.storage.cache import CachedStore
 from stoke_lightning.checkpoint.storage.file_reading import Archive
+from stoke_lightning.checkpoint.storage.local import file_identity
 from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
 from stoke_lightning.modules.pages import LARGE_BYTES
@@ -54,21 +58,73 @@ def _folder(filesystem: AbstractFileSystem, name: str, shown_as: str) -> _Storag
     return (ShardedFolder if is_sharded_folder(filesystem, name) else Folder)(filesystem, name, shown_as)
 
 
+class _Checked(NamedTuple):
+    filesystem: AbstractFileSystem
+    # Of a local file, else None.
+    identity: Hashable
+
+
+_CHECKED: ContextVar[dict[str, _Checked] | None] = ContextVar("checked", default=None)
+
+
 @contextmanager
-def _storage(path: _Path) -> Iterator[_Storage]:
+def reusing_checks() -> Iterator[None]:
+    """After `check_checkpoint`, opening neither checks a local file again nor fetches a remote checkpoint again."""
+    token = _CHECKED.set(_CHECKED.get() or {})
+    try:
+        yield
+    finally:
+        _CHECKED.reset(token)
+
+
+def is_unchecked_file(path: _Path) -> bool:
+    """Whether opening it would read all of it."""
+    return os.path.isfile(path) and _checked(path) is None
+
+
+def _checked(path: _Path) -> _Checked | None:
+    return (_CHECKED.get() or {}).get(str(path))
+
+
+def _identity(filesystem: AbstractFileSystem, name: str) -> Hashable:
+    return file_identity(name) if is_local(filesystem) and filesystem.isfile(name) else None
+
+
+@contextmanager
+def _storage(path: _Path, checked: _Checked | None) -> Iterator[_Storage]:
     filesystem, name = locate(path)
+    filesystem, identity = checked or (filesystem, None)
     if not filesystem.exists(name):
         raise FileNotFoundError(f"Checkpoint file not found: {path}")
     try:
-        yield (_folder if filesystem.isdir(name) else Archive)(filesystem, name, str(path))
+        if filesystem.isdir(name):
+            yield _folder(filesystem, name, str(path))
+        else:
+            is_checked = identity is not None and identity == _identity(filesystem, name)
+            yield Archive(filesystem, name, str(path), is_checked)
     except NotACheckpoint as error:
         raise not_whole(path, error) from error.__cause__
 
 
-def check_checkpoint(path: _Path, rank: int = 0, ranks: int = 1) -> None:
-    """Read this rank's share of it, and raise `NotACheckpoint` if that is damaged."""
-    with _storage(path) as storage:
-        storage.check(rank, ranks)
+def check_checkpoint(path: _Path, peers: Peers | None = None) -> None:
+    """The ranks share the reading, and all raise `NotACheckpoint` if it is damaged. Every rank must call it.
+
+    Machines may have their own copies of a local file, so each copy is read by the ranks that see it.
+    """
+    peers, reused, (filesystem, name) = peers or Peers(), _CHECKED.get(), locate(path)
+    identities = peers.each(lambda: _identity(filesystem, name))
+    readers = [rank for rank, its in enumerate(identities) if its == identities[peers.rank]]
+    cache = None if reused is None or is_local(filesystem) else CachedStore(filesystem)
+    checked = _Checked(cache or filesystem, identities[peers.rank])
+
+    def check() -> None:
+        with _storage(path, checked) as storage:
+            storage.check(readers.index(peers.rank), len(readers))
+
+    with nullcontext() if cache is None else cache.filling(peers):
+        peers.each(check)
+    if reused is not None:
+        reused[str(path)] = checked
 
 
 def open_checkpoint(
@@ -76,7 +132,7 @@ def open_checkpoint(
 ) -> Opened:
     """What it reads is checked, now or when a deferred tensor is."""
     try:
-        with _storage(path) as storage:
+        with _storage(path, _checked(path)) as storage:
             content, is_lazy = storage.load(weights_only)
             content = convert(content)
             if not (isinstance(content, dict) and ("state_dict" in content or KEY in content)):

@@ -4,6 +4,8 @@ A file is one such archive, and so is each item of a folder. torch writes the ch
 """
 
 import io
+import mmap
+import os
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +27,8 @@ from stoke_lightning.modules.staging import passing_buffer
 
 # How much is read at once: what stays in the CPU's cache until it is checked, or what is worth a request.
 _LOCAL_BLOCK, _REMOTE_BLOCK = 2**19, 2**24
+# How much is mapped at once, and so counts as resident.
+_MAPPED_BLOCK = 2**24
 # A window keeps its end, where the archive's directory lies, or all of itself if it is this small.
 _TAIL_BYTES, _SMALL_BYTES = 2**11, 2**14
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -60,12 +64,23 @@ class File:
                     into[low : low + len(block)] = block
                 yield block
             return
-        room = memoryview(bytearray(min(step, size))) if into is None else into
+        if into is None and size > step:
+            yield from self._mapped_blocks(start, size)
+            return
+        room = memoryview(bytearray(size)) if into is None else into
         with open(self.path, "rb") as file:
             file.seek(start)
             for low, count in extents:
-                target = room[:count] if into is None else room[low : low + count]
+                target = room[low : low + count]
                 yield target[: file.readinto(target)]
+
+    def _mapped_blocks(self, start: int, size: int) -> Iterator[memoryview]:
+        """Copying out of the page cache takes longer than the checksum does."""
+        with open(self.path, "rb") as file:
+            stop = min(start + size, os.fstat(file.fileno()).st_size)
+            for low in range(start - start % mmap.ALLOCATIONGRANULARITY, stop, _MAPPED_BLOCK):
+                pages = mmap.mmap(file.fileno(), min(_MAPPED_BLOCK, stop - low), access=mmap.ACCESS_COPY, offset=low)
+                yield memoryview(pages)[max(start - low, 0) :]
 
     def read(self, start: int, size: int) -> bytes:
         return b"".join(map(bytes, self.blocks(start, size)))
