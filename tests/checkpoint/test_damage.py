@@ -1,8 +1,13 @@
 """A checkpoint with a changed bit is refused by name, and ranks resume from one and the same."""
 
+import os
 import random
 import shutil
 import zipfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -13,7 +18,9 @@ from torch import nn
 import _stoke_command
 from stoke_lightning import StokeCheckpointIO, export_safetensors, folder_to_file
 from stoke_lightning.callbacks import Checkpoint
-from stoke_lightning.checkpoint.storage.reading import open_checkpoint
+from stoke_lightning.checkpoint.storage import cache, local, reading, records
+from stoke_lightning.checkpoint.storage.atomic import locate
+from stoke_lightning.checkpoint.storage.reading import check_checkpoint, open_checkpoint, reusing_checks
 from stoke_lightning.checkpoint.tree import tensors_in
 from tests.support.oracle import snapshot
 from tests.support.ranks import rank
@@ -56,6 +63,7 @@ def flip(path, values, bits=b"\x01"):
 def in_memory(path):
     """On a remote store of this process."""
     MemoryFileSystem.store.clear()
+    MemoryFileSystem.pseudo_dirs[:] = [""]
     MemoryFileSystem().put(str(path), f"/store/{path.name}", recursive=True)
     return f"memory://store/{path.name}"
 
@@ -194,16 +202,21 @@ def test_ranks_that_find_different_checkpoints_do_not_train(run, saved, format, 
     assert_identical(*run(resume_from_copies, "stoke_ddp", [path, copy_of(path, tmp_path)]))
 
 
-def bytes_fetched(strategy, path):
-    url, counts, fetch = in_memory(path), [], MemoryFileSystem.cat_file
+@contextmanager
+def fetches():
+    counts, fetch = [], MemoryFileSystem.cat_file
 
     def counting(*args, **kwargs):
         counts.append(len(content := fetch(*args, **kwargs)))
         return content
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MemoryFileSystem, "cat_file", counting)
-        patch.setattr(MemoryFileSystem, "_open", None)
+    with patch.multiple(MemoryFileSystem, cat_file=counting, _open=None):
+        yield counts
+
+
+def bytes_fetched(strategy, path):
+    url = in_memory(path)
+    with fetches() as counts:
         return fit_wide(strategy, "file", 2, url), sum(counts)
 
 
@@ -217,3 +230,107 @@ def test_a_rank_fetches_little_more_than_it_needs(ranks, saved, strategy, size, 
     for state, count in ranks(size)(bytes_fetched, strategy, path):
         assert_identical(local, state)
         assert needed * 0.99 < count < needed * 1.2
+
+
+class OnlyResumes(Checkpoint):
+    def _save(self, trainer):
+        pass
+
+
+def as_latest(source, folder):
+    folder.mkdir(exist_ok=True)
+    return copy_of(source, folder).rename(folder / "checkpoint_2.ckpt")
+
+
+def cache_files():
+    """Those that this process holds open."""
+    found = []
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            found.append(os.readlink(link))
+    return [name for name in found if "stoke-cache-" in name]
+
+
+class HoldsNoCache(L.Callback):
+    def on_train_batch_start(self, *_):
+        assert not cache_files()
+
+
+def bytes_fetched_by_auto_resume(path, setting):
+    in_memory(path)
+    free = iter([2**40] if setting == "full disk" else [])
+    settings = {
+        "one machine": patch.object(cache, "machine", lambda: 0),
+        "two machines": patch.object(cache, "machine", rank),
+        "full disk": patch.object(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(free, 2**39))),
+    }
+    with settings[setting], fetches() as counts:
+        state = fit_wide("stoke_ddp", "file", 2, callbacks=[OnlyResumes("memory://store"), HoldsNoCache()])
+    return state, sum(counts)
+
+
+@pytest.mark.parametrize("format", ["file", "folder"])
+@pytest.mark.parametrize(("setting", "copies"), [("one machine", 1), ("two machines", 2), ("full disk", 3)])
+def test_auto_resume_fetches_again_only_what_its_machine_has_not_kept(run, saved, format, setting, copies, tmp_path):
+    path = as_latest(saved / f"{format}.ckpt", tmp_path)
+    size = 3 * sum(tensor.nbytes for tensor in Wide(0).state_dict().values())
+    states, counts = zip(*run(bytes_fetched_by_auto_resume, path, setting), strict=True)
+    assert_identical(run(fit_wide, "stoke_ddp", "file", 2, path)[0], *states)
+    assert 0.99 < sum(counts) / (copies * size) < 1.1
+
+
+def test_a_forked_worker_does_not_hold_the_cache(saved):
+    url = in_memory(saved / "file.ckpt")
+    with reusing_checks():
+        check_checkpoint(url)
+        if not (child := os.fork()):
+            os._exit(len(cache_files()))
+        assert (len(cache_files()), os.waitpid(child, 0)[1]) == (1, 0)
+
+
+def bytes_checked(folder, by_itself, one_machine):
+    counts, crc32 = [], records.crc32
+    source, callbacks = (None, [OnlyResumes(folder)]) if by_itself else (folder / "checkpoint_2.ckpt", [])
+    with (
+        patch.object(records, "crc32", lambda block, crc: counts.append(len(block)) or crc32(block, crc)),
+        patch.object(local, "machine", lambda: 0 if one_machine else rank()),
+    ):
+        fit_wide("stoke_fsdp", "file", 2, source, callbacks=callbacks)
+    return sum(counts)
+
+
+@pytest.mark.parametrize("by_itself", [False, True], ids=["ckpt_path", "auto-resume"])
+@pytest.mark.parametrize("machines", [1, 2])
+def test_each_machine_checks_a_local_file_once(run, saved, by_itself, machines, tmp_path):
+    size = as_latest(saved / "file.ckpt", tmp_path).stat().st_size
+    assert 0.99 < sum(run(bytes_checked, tmp_path, by_itself, machines == 1)) / (machines * size) < 1.01
+
+
+def source_of_auto_resume(folders):
+    """The ranks find their own copies at one path."""
+    saver = OnlyResumes(folders[0])
+    with patch.object(reading, "locate", lambda path: locate(folders[rank()] / Path(path).name)):
+        trainer = make_trainer("stoke_ddp", max_epochs=1, callbacks=[saver], enable_checkpointing=True)
+        trainer.fit(Wide(0), my_batches(2))
+    return Path(trainer.ckpt_path).name
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+def test_all_ranks_go_back_if_one_machines_copy_is_damaged(run, saved, layer, tmp_path):
+    """Of ranks that share a check, each would read one of the two layers."""
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for folder in folders:
+        shutil.copy(last := as_latest(saved / "file.ckpt", folder), folder / "checkpoint_1.ckpt")
+    flip(last, torch.load(last, weights_only=True)["state_dict"][f"blocks.{layer}.weight"][3])
+    with pytest.warns(UserWarning, match=rf"blocks\.{layer}\.weight is damaged.*An earlier one is taken"):
+        assert run(source_of_auto_resume, folders) == ["checkpoint_1.ckpt"] * 2
+
+
+def test_a_file_that_is_replaced_after_its_check_is_checked_again(saved, tmp_path):
+    path, other = copy_of(saved / "file.ckpt", tmp_path), as_latest(saved / "file.ckpt", tmp_path / "other")
+    flip(other, torch.load(other, weights_only=True)["state_dict"]["blocks.1.weight"][3])
+    with reusing_checks():
+        check_checkpoint(path)
+        other.replace(path)
+        with pytest.raises(ValueError, match=r"blocks\.1\.weight is damaged"):
+            open_checkpoint(path)

@@ -224,10 +224,14 @@ def memory_peak():
         thread.join()
 
 
-def load_large(strategy, folder, by_itself):
+def resume_large(strategy, folder, by_itself):
     source, callbacks = (None, [Checkpoint(folder)]) if by_itself else (f"{folder}/checkpoint_1.ckpt", [])
+    return fit_large(strategy, "file", 1, source, callbacks, seed=1)
+
+
+def load_large(strategy, folder, by_itself):
     with traffic() as count:
-        trainer = fit_large(strategy, "file", 1, source, callbacks, seed=1)
+        trainer = resume_large(strategy, folder, by_itself)
     return sums(trainer.lightning_module.state_dict()), count
 
 
@@ -235,7 +239,7 @@ def load_large(strategy, folder, by_itself):
 @pytest.mark.parametrize("kind", ["file", "folder"])
 @pytest.mark.parametrize("strategy", ["stoke_ddp", "stoke_fsdp"])
 def test_a_rank_fetches_little_more_than_it_needs(two, large, strategy, kind, by_itself):
-    """Auto-resume first checks the whole checkpoint, of which each rank reads a share."""
+    """In auto-resume, each rank fetches half for the check, and the load finds both halves on the machine's disk."""
     folder, saved = large
     weights = sum(tensor.nbytes for tensor in Large().state_dict().values())
     needed = weights * (2 if strategy == "stoke_fsdp" else 3)
@@ -244,26 +248,27 @@ def test_a_rank_fetches_little_more_than_it_needs(two, large, strategy, kind, by
     print(f"\n{strategy}, {kind}, {by_itself=}: needs {needed / MIB:.1f} MiB, fetches {fetched}")
     assert found == (saved[kind], saved[kind])
     for count in counts:
-        assert 0.99 < count.bytes / (needed + (3 * weights / 2 if by_itself else 0)) < 1.2
+        assert 0.99 * (3 * weights / 2 if by_itself else needed) < count.bytes < 1.2 * needed
 
 
-def rise_while_loading(source):
-    atomic.locate(source)[0].exists(source)  # the client's start is not a part of it
+def rise_while_loading(folder, by_itself):
+    atomic.locate(folder)[0].exists(folder)  # the client's start is not a part of it
     with memory_peak() as peak:
-        fit_large("stoke_fsdp", "file", 1, source)
+        resume_large("stoke_fsdp", folder, by_itself)
     return peak[0]
 
 
+@pytest.mark.parametrize("by_itself", [False, True], ids=["ckpt_path", "auto-resume"])
 @pytest.mark.parametrize("kind", ["file", "folder"])
-def test_a_load_does_not_hold_the_checkpoint_in_memory(large, kind):
+def test_a_load_does_not_hold_the_checkpoint_in_memory(large, kind, by_itself):
     """A rank's shards take 80 MiB, so with the checkpoint beside them it would be 240."""
-    source, group = f"{large[0]}/{kind}/checkpoint_1.ckpt", RankGroup(2)
+    group = RankGroup(2)
     try:
-        group(fit, "stoke_fsdp", kind, f"{large[0]}/{kind}-imports", 1)
-        rises = group(rise_while_loading, source)
+        group(fit, "stoke_fsdp", kind, f"{large[0]}/{kind}-{by_itself}-imports", 1)
+        rises = group(rise_while_loading, f"{large[0]}/{kind}", by_itself)
     finally:
         group.close()
-    print(f"\n{kind}: resident memory rises by {[round(rise / MIB) for rise in rises]} MiB")
+    print(f"\n{kind}, {by_itself=}: resident memory rises by {[round(rise / MIB) for rise in rises]} MiB")
     assert all(80 * MIB < rise < 220 * MIB for rise in rises)
 
 
