@@ -92,3 +92,28 @@ def test_init_method(tmp_path):
     settings = {"init_method": f"file://{tmp_path}/meeting"}
     listening = launch(tmp_path, "stoke_ddp", "32-true", settings, env={"MASTER_PORT": str(port)})
     assert port not in {number for _, number in listening}
+
+
+ENDS_AFTER_A_COLLECTIVE = """
+import atexit, sys, time
+import lightning as L, torch, torch.distributed as dist
+import stoke_lightning
+from tests.support.training import Model
+
+atexit._clear()  # other libraries' handlers release the GIL now and then, which makes the abort rare
+if sys.argv[1] == "user":
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+L.Trainer(strategy="stoke_ddp", accelerator="cpu", devices=1, max_steps=1, barebones=True).fit(Model())
+held = dist.group.WORLD
+sys.setswitchinterval(60)
+dist.all_gather([torch.empty(2**22)], torch.ones(2**22), async_op=True)
+end = time.monotonic() + 0.5
+while time.monotonic() < end:
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("starter", ["strategy", "user"])
+def test_a_gloo_thread_that_waits_for_the_gil_does_not_abort_the_exit(starter):
+    scripts.run(sys.executable, "-c", ENDS_AFTER_A_COLLECTIVE, starter, env={"GLOO_SOCKET_IFNAME": "lo"})

@@ -66,6 +66,8 @@ class ProcessGroupSettings:
         return cls(backend, timeout, init_method, address, port, extra)
 
     def connect(self, cluster: ClusterEnvironment, backend: str, device: torch.device, one_machine: bool) -> None:
+        atexit.unregister(_leave)
+        atexit.register(_leave)
         if dist.is_initialized():
             self._adopt(cluster)
             return
@@ -77,7 +79,7 @@ class ProcessGroupSettings:
                 **self._rendezvous(cluster, one_machine),
                 **{"device_id": None if device.type == "cpu" else device, **self.extra},
             )
-        atexit.register(_leave)
+        atexit.register(internals.destroy_process_group)  # which runs before `_leave`
 
     def host_group(self, purpose: str, one_machine: bool) -> dist.ProcessGroup:
         """A gloo group beside the default one. Every rank must ask for it at the same point."""
@@ -134,11 +136,13 @@ class ProcessGroupSettings:
 
 
 def _leave() -> None:
-    """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending."""
-    internals.destroy_process_group()
+    """A gloo thread takes the GIL to free the tensors of its last collective, which aborts a Python that is ending.
+
+    So let the threads have the GIL now, whoever has started the default group. See pytorch/pytorch#190489.
+    """
     _AGREEMENTS.clear()
     _HOST_GROUPS.clear()  # which joins their threads
-    time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine still holds
+    time.sleep(_LAST_THREADS_SECONDS)  # for the groups that an engine or the user still holds
 
 
 def _listen(address: str, port: int) -> int:
