@@ -95,7 +95,7 @@ class CachedStore:
                 blocks.append(self._fetch(path, start, part.start))
             low, start = max(start, part.start), min(end, part.stop)
             self._files[part.rank].seek(part.offset + low - part.start)
-            blocks.append(_read(self._files[part.rank], start - low))
+            blocks.append(self._files[part.rank].read(start - low))
         if start < end:
             blocks.append(self._fetch(path, start, end))
         return b"".join(blocks)
@@ -124,11 +124,6 @@ class _Writer:
 
 def _free_bytes() -> int:
     return shutil.disk_usage(tempfile.gettempdir()).free
-
-
-def _read(file: FileIO, size: int) -> bytes:
-    """One system call reads at most 2 GiB."""
-    return b"".join(file.read(min(size - done, 2**30)) for done in range(0, size, 2**30))
 
 
 def _close_all() -> None:
