@@ -63,7 +63,7 @@ class Traffic:
         if spare is not None and spare is not unit:
             self.free(spare)
         for flat_param in self.flat_params[unit]:
-            flat_param.start_gather()
+            flat_param.prefetch()
         for flat_param in self.flat_params[unit]:
             flat_param.gather()
         for other in upcoming if self._prefetches else ():
@@ -71,7 +71,7 @@ class Traffic:
                 other.forget_old_copies()
                 self._spare = other
                 for flat_param in self.flat_params[other]:
-                    flat_param.start_gather()
+                    flat_param.prefetch()
 
     def free(self, unit: Unit) -> None:
         for flat_param in self.flat_params[unit]:

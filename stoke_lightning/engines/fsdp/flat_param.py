@@ -76,7 +76,11 @@ class ShardedWeights:
             with torch.inference_mode(False):
                 self._lay_out(wanted)
 
-    def start_gather(self) -> None:
+    def prefetch(self) -> None:
+        if self._sharding.collectives.overlaps:
+            self._start_gather()
+
+    def _start_gather(self) -> None:
         if not self.is_gathered and self._arriving is None:
             parts = self._parts or [
                 shard.to(self._device, dtype, non_blocking=True).view(torch.uint8)
@@ -85,7 +89,7 @@ class ShardedWeights:
             self._arriving = self._sharding.collectives.gather(parts)
 
     def gather(self) -> None:
-        self.start_gather()
+        self._start_gather()
         if (finish := self._arriving) is not None:
             self._arriving, self.is_gathered = None, True
             self._sharding.memory.fill(self._storages, self._sizes)
