@@ -19,6 +19,7 @@ import torch.distributed as dist
 AVAILABLE = sys.platform == "linux"
 # Ranks in lockstep are seldom further apart, and a core that has gone to sleep is slow to wake.
 _SPIN_SECONDS = 0.0002
+_LONGEST_POLL_SECONDS = 3600
 _CREDENTIALS = struct.Struct("iII")
 _BROKEN: "WeakSet[Links]" = WeakSet()
 
@@ -56,24 +57,34 @@ class Links:
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Within `in_use`: send it to all other ranks, and return theirs, which are as long."""
+        self.tell(message)
+        return self.hear(len(message))
+
+    def tell(self, message: bytes) -> None:
         for link in self.sockets.values():
             link.send(message, socket.MSG_NOSIGNAL)
-        return [self._receive(rank, link, len(message)) for rank, link in self.sockets.items()]
 
-    def _receive(self, rank: int, link: socket.socket, nbytes: int) -> bytes:
-        start = time.monotonic()
-        while True:
-            try:
-                if message := link.recv(nbytes, socket.MSG_DONTWAIT):
-                    return message
-                raise ConnectionResetError(f"Connection closed by peer, rank {rank}")
-            except BlockingIOError:
-                waited = time.monotonic() - start
-            if waited > self.timeout:
+    def all_tell_within(self, seconds: float) -> bool:
+        return all(self._wait_for(rank, seconds) for rank in self.sockets)
+
+    def hear(self, nbytes: int) -> list[bytes]:
+        messages = []
+        for rank, link in self.sockets.items():
+            if not self._wait_for(rank, self.timeout):
                 raise TimeoutError(f"Timed out waiting {self.timeout:g} s for rank {rank}")
-            if waited > _SPIN_SECONDS:
-                (waiting := select.poll()).register(link, select.POLLIN)
-                waiting.poll(1000 * min(self.timeout - waited, 3600))
+            if not (message := link.recv(nbytes)):
+                raise ConnectionResetError(f"Connection closed by peer, rank {rank}")
+            messages.append(message)
+        return messages
+
+    def _wait_for(self, rank: int, seconds: float) -> bool:
+        start, waited = time.monotonic(), 0.0
+        (waiting := select.poll()).register(self.sockets[rank], select.POLLIN)
+        while waited < seconds:
+            if waiting.poll(0 if waited < _SPIN_SECONDS else 1000 * min(seconds - waited, _LONGEST_POLL_SECONDS)):
+                return True
+            waited = time.monotonic() - start
+        return False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -1,15 +1,7 @@
-"""A process group for the CPU ranks of one machine, whose tensors pass through shared memory.
+"""A process group for the CPU ranks of one machine, whose tensors pass through shared memory."""
 
-A collective is a series of rounds. In each, a rank fills its slot, tells the others, and reads their slots once they
-have told it. It has two slots and alternates: whoever has begun the next round has read all of the last.
-"""
-
-import mmap
-import os
-import socket
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,15 +9,13 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from stoke_lightning.distributed.links import Links
+from stoke_lightning.distributed.slots import Combine, Slots
 
 BACKEND = "stoke_shared_memory"
-# It stays in the CPU's cache between the write and the read.
-_SLOT_BYTES = 2**20
-# Up to here, a second round costs more than it does for every rank to add up everything.
-_SMALL_BYTES = 2**17
+# How long an asynchronous reduction waits for the other ranks before a thread takes it over.
+_PATIENCE_SECONDS = 0.2
 # By default group, how many collectives this rank has entered in shared memory.
 _ENTERED: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
@@ -36,140 +26,112 @@ def collectives_so_far() -> int:
     return world._get_sequence_number_for_group() + _ENTERED.get(world, 0)
 
 
+class _Work(dist.Work):
+    """torch's own wrapper of a future does not raise its error in `wait`."""
+
+    def __init__(self, future: torch.futures.Future[list[Tensor]]) -> None:
+        super().__init__()
+        self._future = future
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._future.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        """FairScale takes a completed reduction's result without a `wait`."""
+        return self._future.done() and self.wait()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        return self._future
+
+
 class SharedMemoryGroup(dist.ProcessGroup):
-    """Its collectives are over when they return. All ranks get the same bits from a sum."""
+    """The calling thread carries out a collective, since handing it over would cost more than most of them take."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.links = Links(store, rank, size, timeout.total_seconds())
-        self._rank, self._size = rank, size
-        self._others = [other for other in range(size) if other != rank]
-        self._rounds = 0
-        self._call, self._code = "", b""
-        with torch.inference_mode(False):
-            self._memory = torch.frombuffer(self._map(2 * size * _SLOT_BYTES), dtype=torch.uint8)
+        self._slots = Slots(self.links)
+        self._thread = futures.ThreadPoolExecutor(1, "stoke-reductions")
+        self._last_handed_over: futures.Future[None] | None = None
 
-    def _map(self, nbytes: int) -> mmap.mmap:
-        """It has no name, so it goes with the last rank, and a container's small /dev/shm does not limit it."""
-        if self._rank == 0:
-            os.ftruncate(descriptor := os.memfd_create("stoke"), nbytes)
-            for link in self.links.sockets.values():
-                socket.send_fds(link, [b"memory"], [descriptor])
-        else:
-            [descriptor] = socket.recv_fds(self.links.sockets[0], 16, 1)[1]
-        try:
-            return mmap.mmap(descriptor, nbytes)
-        finally:
-            os.close(descriptor)
-
-    # Rounds
-
-    @contextmanager
-    def _collective(self, call: str) -> Iterator[None]:
+    def _enter(self) -> None:
         world = dist.group.WORLD
         _ENTERED[world] = _ENTERED.get(world, 0) + 1
-        self._call, self._code = call, zlib.crc32(call.encode()).to_bytes(4, "little")
-        with self.links.in_use(), torch.inference_mode():  # in which any tensor may be written
-            yield
 
-    def _slots(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """Those of the next round, as one row for each rank."""
-        self._rounds += 1
-        start = self._rounds % 2 * self._size * _SLOT_BYTES // dtype.itemsize
-        return self._memory.view(dtype).as_strided((self._size, numel), (numel, 1), start)
+    def _run(self, call: str, collective: Callable[[], None]) -> None:
+        self._enter()
+        if self._last_handed_over is not None:
+            futures.wait([self._last_handed_over])
+        with self._slots.within(call):
+            collective()
 
-    def _meet(self) -> None:
-        if any(code != self._code for code in self.links.exchange(self._code)):
-            raise RuntimeError(f"Collective mismatch: rank {self._rank} is in {self._call}, and another rank is not.")
+    def _start(self, call: str, collective: Callable[[], None], tensors: list[Tensor], options: Any) -> dist.Work:
+        """A rank that is late may be in a collective of another group, which this one has yet to reach in backward."""
+        if not getattr(options, "asyncOp", True):
+            self._run(call, collective)
+            return _done(tensors)
+        self._enter()
+        slots, has_told = self._slots, self._last_handed_over is None or self._last_handed_over.done()
+        if has_told:
+            with slots.within(call):
+                slots.tell()
+                if self.links.all_tell_within(_PATIENCE_SECONDS):
+                    slots.hear()
+                    collective()
+                    return _done(tensors)
 
-    def _gather(self, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
-        """Each of `wholes` has a row for every rank."""
-        for own, rows, sizes in _in_rounds(parts, wholes, _SLOT_BYTES):
-            slots = self._slots(sum(sizes), own[0].dtype)
-            torch.cat(own, out=slots[self._rank])
-            self._meet()
-            torch.split_with_sizes_copy(slots, sizes, 1, out=rows)
+        def finish() -> None:
+            with slots.within(call):
+                if not has_told:
+                    slots.tell()
+                slots.hear()
+                collective()
 
-    def _scatter(self, parts: Sequence[Tensor], wholes: Sequence[Tensor], combine: Callable[..., Any]) -> None:
-        rank, size = self._rank, self._size
-        for own, rows, sizes in _in_rounds(parts, wholes, _SLOT_BYTES // size):
-            slots = self._slots(size * sum(sizes), own[0].dtype).view(size, size, -1)
-            if len(rows) == 1:  # its own row need not go through the slot
-                for other in self._others:
-                    slots[rank, other].copy_(rows[0][other])
-                total, result = rows[0][rank], own[0]
-            else:
-                total = result = torch.cat(rows, 1, out=slots[rank])[rank]
-            self._meet()
-            for other in self._others:
-                total = combine(total, slots[other, rank], out=result)
-            if len(rows) > 1:
-                torch.split_with_sizes_copy(result, sizes, out=own)
+        def result(_: Any) -> list[Tensor]:
+            handed_over.result()
+            return tensors
 
-    def _reduce_all(self, flat: Tensor, combine: Callable[..., Any]) -> None:
-        slots = self._slots(len(flat), flat.dtype).unbind()
-        slots[self._rank].copy_(flat)
-        self._meet()
-        total = slots[0]
-        for slot in slots[1:]:
-            total = combine(total, slot, out=flat)
+        over: torch.futures.Future[None] = torch.futures.Future()
+        work = _Work(over.then(result))  # only an error in a callback reaches C++ as one
+        handed_over = self._last_handed_over = self._thread.submit(finish)
+        handed_over.add_done_callback(lambda _: over.set_result(None))
+        return work
 
     # Several tensors in one collective, with no buffer to pack them in. A whole has a row for each rank.
 
     def gather_each(self, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
-        with self._collective(f"an all-gather of {_outline(wholes)}"):
-            self._gather(parts, wholes)
+        self._run(f"an all-gather of {_outline(wholes)}", lambda: self._slots.gather(parts, wholes))
 
     def reduce_scatter_each(self, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
-        with self._collective(f"a reduce-scatter of {_outline(wholes)}"):
-            self._scatter(parts, wholes, torch.add)
+        call = f"a reduce-scatter of {_outline(wholes)}"
+        self._run(call, lambda: self._slots.reduce_scatter(parts, wholes, torch.add))
 
     # What `torch.distributed` and DistributedDataParallel call
 
     def allreduce(self, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
         combine = _combining(options)
-        with self._collective(f"an all-reduce ({combine.__name__}) of {_outline(tensors)}"), _flat(tensors) as flat:
-            if flat.nbytes > _SMALL_BYTES:
-                body = len(flat) - len(flat) % self._size
-                step = _SLOT_BYTES // flat.itemsize // self._size * self._size
-                for chunk in flat[:body].split(step):
-                    rows = chunk.view(self._size, -1)
-                    self._scatter([own := rows[self._rank]], [rows], combine)
-                    self._gather([own], [rows])
-                flat = flat[body:]
-            if len(flat):
-                self._reduce_all(flat, combine)
-        return _done(tensors)
+        call = f"an all-reduce ({combine.__name__}) of {_outline(tensors)}"
+        return self._start(call, _in_place(tensors, self._slots.all_reduce, combine), tensors, options)
 
     def reduce(self, tensors: Any, options: Any) -> dist.Work:  # type: ignore[override]
-        root, combine = options.rootRank, _combining(options)
-        with self._collective(f"a reduction of {_outline(tensors)} to rank {root}"), _flat(tensors) as flat:
-            for chunk in _chunks(flat):
-                slots = self._slots(len(chunk), chunk.dtype)
-                if self._rank != root:
-                    slots[self._rank].copy_(chunk)
-                self._meet()
-                for other in self._others if self._rank == root else ():
-                    combine(chunk, slots[other], out=chunk)
-        return _done(tensors)
-
-    def broadcast(self, tensors: Any, options: Any) -> dist.Work:  # type: ignore[override]
         root = options.rootRank
-        with self._collective(f"a broadcast of {_outline(tensors)} from rank {root}"), _flat(tensors) as flat:
-            for chunk in _chunks(flat):
-                slot = self._slots(len(chunk), chunk.dtype)[root]
-                if self._rank == root:
-                    slot.copy_(chunk)
-                self._meet()
-                if self._rank != root:
-                    chunk.copy_(slot)
+        collective = _in_place(tensors, self._slots.reduce, root, _combining(options))
+        return self._start(f"a reduction of {_outline(tensors)} to rank {root}", collective, tensors, options)
+
+    def broadcast(self, tensors: Any, options: Any) -> dist.Work:
+        root = options.rootRank
+        call = f"a broadcast of {_outline(tensors)} from rank {root}"
+        self._run(call, _in_place(tensors, self._slots.broadcast, root))
         return _done(tensors)
 
     def allgather(self, outputs: Any, tensors: Any, options: Any = None) -> dist.Work:
-        with self._collective(f"an all-gather of {_outline(tensors)}"), _flat(tensors) as flat:
-            self._gather([flat], [rows := flat.new_empty(self._size, len(flat))])
+        def gather(flat: Tensor) -> None:
+            self._slots.gather([flat], [rows := flat.new_empty(self.links.size, len(flat))])
             for output, row in zip(outputs[0], rows, strict=True):
                 output.data.copy_(row.view(output.shape))
+
+        self._run(f"an all-gather of {_outline(tensors)}", _in_place(tensors, gather))
         return _done(outputs[0])
 
     def getBackendName(self) -> str:
@@ -182,7 +144,7 @@ def _outline(tensors: Sequence[Tensor]) -> str:
     return f"{sum(map(Tensor.numel, tensors))} values of {tensors[0].dtype}"
 
 
-def _combining(options: Any) -> Callable[..., Any]:
+def _combining(options: Any) -> Combine:
     if options is None or options.reduceOp == dist.ReduceOp.SUM:
         return torch.add
     if options.reduceOp == dist.ReduceOp.MAX:
@@ -190,44 +152,20 @@ def _combining(options: Any) -> Callable[..., Any]:
     raise ValueError("The group in shared memory reduces only by SUM and MAX. Use the default process group.")
 
 
-@contextmanager
-def _flat(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+def _in_place(tensors: Sequence[Tensor], function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
     [tensor] = tensors
     data = tensor.data  # as under gloo, a collective leaves the version counter alone
-    dense = data.contiguous()
-    yield dense.view(-1)
-    if dense is not data:
-        data.copy_(dense)
 
+    def collective() -> None:
+        dense = data.contiguous()
+        function(dense.view(-1), *arguments)
+        if dense is not data:
+            data.copy_(dense)
 
-def _chunks(flat: Tensor) -> Sequence[Tensor]:
-    return [flat] if flat.nbytes <= _SLOT_BYTES else flat.split(_SLOT_BYTES // flat.itemsize)
-
-
-def _in_rounds(
-    parts: Sequence[Tensor], wholes: Sequence[Tensor], nbytes: int
-) -> Iterator[tuple[list[Tensor], list[Tensor], list[int]]]:
-    """Parts, their wholes and their lengths, of at most `nbytes`: small ones together, and large ones in pieces."""
-    room = nbytes // parts[0].itemsize
-    own: list[Tensor] = []
-    rows: list[Tensor] = []
-    sizes: list[int] = []
-    for part, whole in zip(parts, wholes, strict=True):
-        if (size := part.numel()) > room:
-            for piece, its_rows in zip(part.split(room), whole.split(room, 1), strict=True):
-                yield [piece], [its_rows], [piece.numel()]
-            continue
-        if sum(sizes) + size > room:
-            yield own, rows, sizes
-            own, rows, sizes = [], [], []
-        own.append(part)
-        rows.append(whole)
-        sizes.append(size)
-    if own:
-        yield own, rows, sizes
+    return collective
 
 
 def _done(tensors: list[Tensor]) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return _create_work_from_future(future)
+    return _Work(future)

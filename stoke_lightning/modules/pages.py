@@ -40,3 +40,9 @@ def release_pages(tensor: Tensor) -> None:
         if len(flags) and np.isin(flags, (0, _FILE | _PRESENT)).all() and flags.any():
             address, size = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
             ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def is_only_user(tensor: Tensor) -> bool:
+    """Whether no other tensor shares its memory."""
+    storage = tensor.untyped_storage()  # in older torch this object counts only while something holds it
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)

@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_module_registration_hook as 
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 from torch.overrides import TorchFunctionMode
 
-from stoke_lightning.modules.pages import LARGE_BYTES, is_mapped, release_pages
+from stoke_lightning.modules.pages import LARGE_BYTES, is_mapped, is_only_user, release_pages
 from stoke_lightning.modules.unread import can_defer, defer, is_unread, without_reading
 
 _PREFIX = "stoke-staging-"
@@ -46,7 +46,7 @@ def is_replaceable(tensor: Tensor) -> bool:
     """Whether it is staged, and no other tensor would miss a write to its memory."""
     if is_unread(tensor) or not is_staged(tensor):
         return is_unread(tensor)
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # the tensor, and the storage's object
+    return is_only_user(tensor)
 
 
 def page_out(tensor: Tensor) -> None:

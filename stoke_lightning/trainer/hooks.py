@@ -99,7 +99,7 @@ def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:
 
 
 def _in_stage(hook: Any, plain: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
-    if plain_calls.are_enough(trainer):
+    if plain_calls.are_enough(trainer) and (run := run_of(trainer)) and run.engine and run.engine.wrapped:
         original = plain
     # Monitors have a call of their own for some hooks, which is not a second occasion.
     if (stage := _STAGES.get(trainer)) is None or kwargs.get("monitoring_callbacks"):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from stoke_lightning.distributed import links, shared_memory
 from stoke_lightning.distributed.links import Links
 from stoke_lightning.distributed.shared_memory import SharedMemoryGroup
+from stoke_lightning.distributed.slots import Slots
 from tests.support.oracle import Recipe, train
 from tests.support.ranks import rank, world_size
 from tests.support.training import assert_matches, fit, make_trainer
@@ -84,6 +85,22 @@ def test_the_layout_of_a_tensor_does_not_matter(ranks):
     assert ranks(2)(sum_in_different_layouts) == [list(range(0, 48, 2))] * 2
 
 
+def reduce_around_another_groups_collective():
+    shared, first, second, third = group(), torch.ones(2**19), torch.ones(3), torch.ones(1)
+    if rank():
+        dist.barrier()
+    works = [dist.all_reduce(first, group=shared, async_op=True), dist.reduce(second, 0, group=shared, async_op=True)]
+    if not rank():
+        dist.barrier()
+    dist.all_reduce(third, group=shared)
+    assert all(work.wait() for work in works)
+    return first.unique().tolist(), second.unique().tolist(), third.tolist()
+
+
+def test_an_asynchronous_reduction_lets_its_rank_go_on_to_where_the_others_wait(ranks):
+    assert ranks(2)(reduce_around_another_groups_collective) == [([2], [2], [2]), ([2], [1], [2])]
+
+
 def fail(how):
     """In a group of its own, since a failure leaves a group unusable."""
     store = dist.PrefixStore(how, dist.distributed_c10d._get_default_store())
@@ -95,7 +112,7 @@ def fail(how):
             shared.links.close()
         for _ in range(2) if how == "mismatch" or not rank() else ():
             with pytest.raises(RuntimeError) as error:
-                shared.allreduce([torch.ones(2 + rank())])
+                shared.allreduce([torch.ones(2 + rank())]).wait()
             errors.append(str(error.value))
     dist.barrier()
     return errors
@@ -131,7 +148,7 @@ def fit_on_gloo(strategy):
     def refuse(*_):
         raise AssertionError("gloo was asked for")
 
-    with patch.object(SharedMemoryGroup, "_meet", refuse):
+    with patch.object(Slots, "within", refuse):
         return fit(strategy, None, Recipe(), settings={"process_group_backend": "gloo"})
 
 

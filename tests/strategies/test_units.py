@@ -21,7 +21,7 @@ from tests.support.models.stack import (
     fit_stack,
     plain_loop,
 )
-from tests.support.oracle import Net, Recipe, global_batches, snapshot, train
+from tests.support.oracle import Net, Recipe, between, global_batches, snapshot, train
 from tests.support.ranks import rank
 from tests.support.runs.settings import WINDOWS, SeesRounding, compare
 from tests.support.traffic import RecordsTraffic
@@ -285,13 +285,42 @@ def test_half_precision_gradients_are_reduced_in_fp32_when_asked(run, strategy):
     assert_matches(train(WINDOWS), run(fit, strategy, "stoke_apex_o2", WINDOWS, settings=settings), "stoke_apex_o2")
 
 
+def steps_with_an_extra_pass(net, optimizer, backward):
+    for step in range(4):
+        rows = torch.full((2, 7), step / 4, requires_grad=True)
+        backward((output := net(rows)).square().mean(), retain_graph=True)
+        if step == 1:
+            torch.autograd.grad(output.sum(), rows)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+class TakesAnExtraPass(Stacked):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        steps_with_an_extra_pass(self.net, self.optimizers(), self.manual_backward)
+
+
+def fit_with_an_extra_pass(strategy):
+    make_trainer(strategy, max_epochs=1, limit_train_batches=1).fit(model := TakesAnExtraPass(None), my_batches(1))
+    return snapshot(model.net)
+
+
+@pytest.mark.parametrize("strategy", SHARDED_WEIGHTS)
+def test_a_gradient_that_the_user_takes_after_backward_leaves_no_old_weights_behind(run, strategy):
+    start = snapshot((plain := Stacked(None)).net)
+    steps_with_an_extra_pass(plain.net, plain.configure_optimizers(), torch.Tensor.backward)
+    assert_matches(between(start, snapshot(plain.net)), run(fit_with_an_extra_pass, strategy))
+
+
 def offloads(strategy, precision):
     seen = []
 
     def look(trainer, _):
         flat_param = trainer.strategy.engine.units[0].flat_params[0][0]
         seen.append(
-            flat_param.params[0].offload_to_cpu if strategy == "stoke_fsdp" else flat_param.module.move_params_to_cpu
+            flat_param._sharding.cpu_offload if strategy == "stoke_fsdp" else flat_param.module.move_params_to_cpu
         )
 
     callbacks = [L.pytorch.callbacks.LambdaCallback(on_train_end=look)]

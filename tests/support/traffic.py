@@ -41,10 +41,7 @@ class _Collectives(TorchDispatchMode):
         original = getattr(owner, method)
 
         def noted(group, *args):
-            if owner is SharedMemoryGroup:
-                self.note(kind, _most_bytes(args))
-            elif len(args[0]) > 4:  # not a round of shared memory
-                self.note(kind, len(args[0]))
+            self.note(kind, len(args[0]) if owner is Links else _most_bytes(args))
             return original(group, *args)
 
         self._patches.enter_context(patch.object(owner, method, noted))

@@ -9,6 +9,10 @@ from torch import Tensor
 from stoke_lightning.distributed.mesh import Axis
 from stoke_lightning.distributed.shared_memory import SharedMemoryGroup
 
+# torch 2.13 has renamed both.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 class Packed:
     """The tensors pass through one buffer, while the compute stream goes on. Waiting holds up only that stream."""
@@ -23,7 +27,7 @@ class Packed:
         sizes = [part.numel() for part in parts]
         buffer = parts[0].new_empty(self.axis.size, sum(sizes))
         own = torch.cat(parts, out=buffer[self.axis.place])
-        work = dist.all_gather_into_tensor(buffer.view(-1), own, self.axis.group, async_op=True)
+        work = _ALL_GATHER(buffer.view(-1), own, self.axis.group, async_op=True)
 
         def finish(wholes: list[Tensor]) -> None:
             assert work is not None
@@ -38,7 +42,7 @@ class Packed:
         buffer = total.new_empty(self.axis.size, len(total))
         torch._chunk_cat(grads, 0, self.axis.size, out=buffer)
         grads.clear()
-        work = dist.reduce_scatter_tensor(total, buffer.view(-1), group=self.axis.group, async_op=True)
+        work = _REDUCE_SCATTER(total, buffer.view(-1), group=self.axis.group, async_op=True)
         assert work is not None
         return work.wait
 

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, UntypedStorage
 
+from stoke_lightning.modules.pages import LARGE_BYTES, is_only_user
+
 # An older torch cannot pass memory from one storage to another.
 _CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
-_LEAST_REUSED = 2**16
-# The tensor that is kept, and its storage's Python object.
-_OWN_USES = 2
 
 
 class Memory:
@@ -45,7 +44,7 @@ class HostMemory(Memory):
     def fill(self, storages: list[UntypedStorage], sizes: list[int]) -> None:
         self._room = max(self._room, sum(sizes))
         for storage, nbytes in zip(storages, sizes, strict=True):
-            if nbytes >= _LEAST_REUSED and nbytes in self._spare_sizes:
+            if nbytes >= LARGE_BYTES and nbytes in self._spare_sizes:
                 del self._spare_sizes[index := self._spare_sizes.index(nbytes)]
                 storage._swap_data_ptr_(self._spare.pop(index))  # type: ignore[attr-defined]
             else:
@@ -58,7 +57,7 @@ class HostMemory(Memory):
                     "A NumPy array shares the memory of a gathered weight, which is freed after its unit has run. "
                     "Make the array from a copy: `weight.detach().clone().numpy()`."
                 )
-            if _CAN_SWAP and (nbytes := storage.nbytes()) >= _LEAST_REUSED:
+            if _CAN_SWAP and (nbytes := storage.nbytes()) >= LARGE_BYTES:
                 self._spare.append(UntypedStorage(0, device="cpu"))
                 self._spare_sizes.append(nbytes)
                 storage._swap_data_ptr_(self._spare[-1])  # type: ignore[attr-defined]
@@ -70,8 +69,7 @@ class HostMemory(Memory):
     def gradient(self, owner: object, numel: int, dtype: torch.dtype) -> Tensor:
         """The owner's last one, if no tensor refers to that any more."""
         last = self._gradients.get(owner)
-        is_free = last is not None and torch._C._storage_Use_Count(last.untyped_storage()._cdata) <= _OWN_USES
-        if last is None or not is_free or (len(last), last.dtype) != (numel, dtype):
+        if last is None or not is_only_user(last) or (len(last), last.dtype) != (numel, dtype):
             self._gradients[owner] = last = super().gradient(owner, numel, dtype)
         return last.data
 

@@ -103,8 +103,8 @@ class UnitEngine(WrappingEngine):
             root.open([param for param in root.slots if self._shards[param].trains or param.requires_grad])
 
     def _rest(self) -> None:
-        """Leave a forward pass that no backward follows."""
-        if self.units[0].is_open:
+        """Leave a forward pass that no backward follows, or the blocks that the user's `autograd.grad` has entered."""
+        if any(unit.is_open for unit in self.units):
             self._finish_units()
 
     def _finish_units(self) -> None:

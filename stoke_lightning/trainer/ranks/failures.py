@@ -12,12 +12,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
-from lightning.pytorch.trainer import call
 
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.distributed.watch import Watch
 from stoke_lightning.trainer.patches import Patch
+from stoke_lightning.trainer.plain_calls import hook_called_by
 
 
 class Failures:
@@ -65,9 +65,8 @@ def _place_of(error: BaseException) -> str:
     """The innermost of Lightning's hooks that the error came through, or the rank agreement that it came from."""
     found = "a collective"
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        module = frame.f_globals.get("__name__")
-        if module == call.__name__ and "hook_name" in frame.f_locals:
-            found = f"`{frame.f_locals['hook_name']}`"
-        elif module == Agreement.__module__ and "call" in frame.f_locals:
+        if called := hook_called_by(frame):
+            found = f"`{called[0]}`"
+        elif frame.f_globals.get("__name__") == Agreement.__module__ and "call" in frame.f_locals:
             found = frame.f_locals["call"]
     return found

@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
-from lightning.pytorch.trainer import call
 
 from stoke_lightning.trainer.internals import callbacks_of
+from stoke_lightning.trainer.plain_calls import hook_called_by
 
 BATCH_END, VALIDATION_END, EPOCH_END = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
 MONITORS = (EarlyStopping, Checkpoint)
@@ -63,9 +63,8 @@ def _has_own(owner: object, hook: str) -> bool:
 def _running_hook() -> tuple[str, Any]:
     """Its name and its owner. Lightning keeps no record of which callback it is calling."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        names = frame.f_locals if frame.f_globals is vars(call) else {}
-        if names.get("hook_name") in (BATCH_END, VALIDATION_END, EPOCH_END):
-            return names["hook_name"], names.get("callback", names.get("pl_module"))
+        if (called := hook_called_by(frame)) and called[0] in (BATCH_END, VALIDATION_END, EPOCH_END):
+            return called
     return "", None
 
 
