@@ -260,7 +260,7 @@ def remove_casts(copy: nn.Module) -> None:
 
 
 def _behind(forward: Any) -> Any:
-    """What one of our wrappers calls, or None. That of a split block is copied as a `partial` with no arguments."""
+    """What one of our wrappers calls, or None. A `Forward` is copied as a `partial` with no arguments."""
     if isinstance(forward, partial) and not forward.keywords:
         return forward.args[0] if forward.func is _in_full_precision else None if forward.args else forward.func
     return forward.forward if isinstance(forward, (_CastForward, _LayerForward)) else None

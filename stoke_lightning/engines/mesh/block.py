@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,25 +15,7 @@ from stoke_lightning.engines.mesh.randomness import RandomNumbers
 from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, call_in_parts
 from stoke_lightning.engines.mesh.styles import Style
 from stoke_lightning.engines.units.recomputing import checkpointed
-from stoke_lightning.utils.overrides import overriding
-
-
-class Forward:
-    """Stands in front of a module's `forward`, which it gets first. A copy of the module has only that."""
-
-    def __init__(self, function: Callable[..., Any], original: Callable[..., Any]) -> None:
-        update_wrapper(self, original, updated=())  # some callers inspect the signature of `forward`
-        self._function, self._original = torch.compiler.disable(function, recursive=False), original
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._original, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return partial, (self._original,)
-
-
-def replace_forward(module: nn.Module, function: Callable[..., Any], until: ExitStack) -> None:
-    until.enter_context(overriding(module, forward=Forward(function, module.forward)))
+from stoke_lightning.modules.forwards import replace_forward
 
 
 class SplitBlock:

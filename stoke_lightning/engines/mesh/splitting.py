@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stoke_lightning.distributed.mesh import Mesh
 from stoke_lightning.engines.mesh.attention import is_split_call
-from stoke_lightning.engines.mesh.block import SplitBlock, replace_forward
+from stoke_lightning.engines.mesh.block import SplitBlock
 from stoke_lightning.engines.mesh.collectives import Exchange, Share, Split, depends_on_a_part
 from stoke_lightning.engines.mesh.plan import Plan
 from stoke_lightning.engines.mesh.randomness import generator_digest
@@ -19,6 +19,7 @@ from stoke_lightning.engines.mesh.sequence import Arguments, Cuts, positional_na
 from stoke_lightning.engines.mesh.trial import Trial, Verdict
 from stoke_lightning.engines.units.recomputing import is_cache
 from stoke_lightning.engines.units.unit import Unit
+from stoke_lightning.modules.forwards import replace_forward
 
 _TENSOR_ADVICE = (
     " With tensor_plan, 'column' layers must lead to 'row' layers, and the code between must work on any number of "
