@@ -214,6 +214,19 @@ class CastModule:
         }
 
     @contextmanager
+    def within_a_call(self) -> Iterator[torch.dtype | None]:
+        """Around code that lies behind a module's cast, also when backward runs it again without that cast.
+
+        Yields the type for `OneType`, if compiled code needs that.
+        """
+        boundary = self._boundary
+        inside, boundary.inside = boundary.inside, True
+        try:
+            yield boundary.inputs if boundary.is_mixed else None
+        finally:
+            boundary.inside = inside
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         """Temporarily stop casting inputs and outputs, and give the buffers their original types."""
         inside, self._boundary.inside = self._boundary.inside, True
@@ -302,7 +315,8 @@ class _CastForward:
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         boundary = self.boundary
         # Activation checkpointing calls inner modules again during backward, and they must cast as they did before.
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        in_forward = torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
+        if in_forward and self.outermost == boundary.inside:  # a write would break the graph within a checkpoint
             self.outermost = not boundary.inside
         if boundary.inside or not self.outermost:
             return self.forward(*args, **kwargs)

@@ -30,6 +30,8 @@ from stoke_lightning.checkpoint.storage.records import checking_together
 from stoke_lightning.distributed.agreement import Agreement
 from stoke_lightning.distributed.ranks import Ranks
 from stoke_lightning.engines.base import Engine
+from stoke_lightning.engines.compiling import compile_blocks
+from stoke_lightning.engines.units.choice import choose_blocks
 from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.modules.meta import Blanks
 from stoke_lightning.modules.names import with_keys_of, with_plain_keys
@@ -59,6 +61,8 @@ class StokeStrategy(Strategy, EitherLightning):
     strategy_name: str
     wrap_order: ClassVar[tuple[str, ...]] = Engine.wrap_order
     step_options: StepOptions
+    # Those of `torch.compile`, if each block is compiled.
+    compile_arguments: dict[str, Any] | None = None
     pad_evaluation = False
     runs_4bit_layers = True
     # How many consecutive ranks train on the same batch.
@@ -128,8 +132,29 @@ class StokeStrategy(Strategy, EitherLightning):
             return "it cannot resume from trainable_only=True. Use stoke_lightning.callbacks.WeightEMA."
         return None
 
+    def blocks(self, module: torch.nn.Module) -> list[torch.nn.Module]:
+        """The modules that are compiled, checkpointed or gathered one by one."""
+        return choose_blocks(module, None)
+
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         """Change layers of the plain module for one `fit`."""
+        self._compile_blocks(until)
+
+    def _compile_blocks(self, until: ExitStack) -> None:
+        if self.compile_arguments is None:
+            return
+        assert self.lightning_module is not None
+        if not (blocks := self.blocks(self.lightning_module)):
+            raise ValueError(
+                "The setting `compile` found no repeated modules to work on. Put the blocks in a ModuleList, name them "
+                "in `units` if the strategy has that setting, or leave it out and call `torch.compile` on the model."
+            )
+        run = self.run
+
+        def within_a_call() -> AbstractContextManager[torch.dtype | None]:
+            return nullcontext() if run.engine is None else run.engine.cast.within_a_call()
+
+        compile_blocks(blocks, self.compile_arguments, within_a_call, until)
 
     # The other ranks, of which there are none here
 
@@ -192,6 +217,7 @@ class StokeStrategy(Strategy, EitherLightning):
             precision.prepare_module(module, internals.loaded_checkpoint(trainer))
         self.model_to_device()
         if not self.run.fitting:
+            self._compile_blocks(self.run.until_teardown)
             self._wrap(trainer, self.make_evaluation_engine(ranks, module), [])
             return
         if not isinstance(trainer.fit_loop.epoch_loop, EpochLoop):

@@ -157,8 +157,8 @@ class StokeDeepSpeedStrategy(ShardingStrategy):
         for name, value in (("gather_weights", self.gather_weights), ("staging_dir", self.staging.folder)):
             if value is not None:
                 self._needs_stage(name, 3)
-        if self.units is not None and self.activation_checkpointing is not True:
-            self._needs_stage("units without activation_checkpointing", 3)
+        if self.units is not None and self.activation_checkpointing is not True and self.compile_arguments is None:
+            self._needs_stage("units without activation_checkpointing or compile", 3)
         if flops_profiler is not None:
             given = {"enabled": True, **flops_profiler} if isinstance(flops_profiler, Mapping) else flops_profiler
             profiler = read_config({"flops_profiler": given})[0]["flops_profiler"]

@@ -53,6 +53,11 @@ class StokePipeStrategy(OneProcessStrategy):
     ) -> None:
         require("fairscale", self.strategy_name, INSTALL_FAIRSCALE)
         super().__init__(**kwargs)
+        if self.compile_arguments is not None:
+            raise ValueError(
+                "strategy='stoke_pipe' cannot compile: its stages run in threads, and torch cannot trace one while "
+                "another runs. Leave compile out, or use strategy='stoke_fsdp'."
+            )
         self.sequential = None if sequential is None else text("sequential", sequential)
         self.balance = None if balance is None else _parse_balance(balance)
         self.chunks = integer("chunks", chunks, 1)

@@ -10,6 +10,7 @@ class StokeSingleStrategy(OneProcessStrategy):
     Args:
         clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
         fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
+        compile: Run each block through `torch.compile`. True, or a dict of its arguments.
     """
 
     strategy_name = "stoke_single"

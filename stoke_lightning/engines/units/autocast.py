@@ -150,6 +150,11 @@ class AutocastWeight(Tensor):
     def __tensor_unflatten__(inner: Mapping[str, Tensor], role: Role, *_: Any) -> "AutocastWeight":
         return AutocastWeight(inner["gathered"], role)
 
+    def _stable_hash_for_caching(self) -> str:
+        """For inductor's cache on disk: all that a graph depends on. Without it torch warns."""
+        inner = self.gathered
+        return repr((inner.dtype, inner.device, inner.shape, inner.stride(), self.requires_grad))
+
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -19,6 +19,7 @@ from torch import Tensor
 from stoke_lightning.distributed import batchnorm
 from stoke_lightning.distributed.agreement import LAST_TURN, Agreement, Request, RequestKind
 from stoke_lightning.distributed.ranks import Ranks
+from stoke_lightning.engines.compiling import compile_arguments
 from stoke_lightning.strategies.base import StokeStrategy
 from stoke_lightning.strategies.checks import parse_step_options, steps_by_hand
 from stoke_lightning.strategies.launch.process_group import ProcessGroupSettings
@@ -37,6 +38,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
     Args:
         clip_norm_type: The order of the norm that `gradient_clip_val` limits; may be `inf`.
         fuse_optimizer: Run Adam and AdamW on torch's fused kernel, unless the optimizer names an implementation.
+        compile: Run each block through `torch.compile`. True, or a dict of its arguments.
         find_unused_parameters: Find out which parameters a backward pass has missed before any gradient is sent. That
             is slower, and seldom needed. By default on for manual optimization.
         broadcast_buffers: Give every rank the buffers of rank 0 before each step and each validation, but
@@ -65,6 +67,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
         *,
         clip_norm_type: float | str = 2.0,
         fuse_optimizer: bool = True,
+        compile: bool | dict[str, Any] = False,
         find_unused_parameters: bool | None = None,
         broadcast_buffers: bool = True,
         no_sync: bool = True,
@@ -99,6 +102,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
             precision_plugin=optional_instance("precision_plugin", precision_plugin, Precision),
         )
         self.step_options = parse_step_options(clip_norm_type, fuse_optimizer)
+        self.compile_arguments = compile_arguments(compile)
         self.find_unused_parameters = optional_flag("find_unused_parameters", find_unused_parameters)
         self.broadcast_buffers = flag("broadcast_buffers", broadcast_buffers)
         self.no_sync = flag("no_sync", no_sync)
@@ -135,6 +139,7 @@ class DistributedStrategy(StokeStrategy, DDPStrategy):  # type: ignore[misc]
 
     def prepare_layers(self, ranks: Ranks, until: ExitStack) -> None:
         self.synchronise_batchnorm(ranks, until)
+        super().prepare_layers(ranks, until)
 
     def synchronise_batchnorm(self, ranks: Ranks, until: ExitStack) -> None:
         assert self.lightning_module is not None

@@ -53,6 +53,11 @@ class MeshStrategy(DistributedStrategy):
         if self.tensor_plan is not None and self.tensor_parallel == 1:
             raise ValueError("tensor_plan has no effect unless tensor_parallel is 2 or more.")
         self.ranks_per_batch = self.tensor_parallel * self.context_parallel
+        if self.ranks_per_batch > 1 and self.compile_arguments is not None:
+            raise ValueError(
+                "compile cannot go with tensor_parallel or context_parallel, whose collectives lie within a block and "
+                "would break its graph. Leave it out. To compile the parts between them, call `block.compile()`."
+            )
 
     def check_devices(self) -> None:
         if (size := self.num_nodes * self.num_processes) % self.ranks_per_batch:

@@ -90,10 +90,13 @@ class ShardingStrategy(DistributedStrategy):
             raise ValueError(f"staging_dir={staging_dir!r} is not valid: pass a folder that exists.")
         self.staging = Staging(None if staging_dir is None else str(staging_dir))
 
+    def blocks(self, module: nn.Module) -> list[nn.Module]:
+        return choose_blocks(module, self.units)
+
     def unit_options(self, module: LightningModule) -> UnitOptions:
         by_default = not any(is_staged(param) for param in module.parameters())
         return UnitOptions(
-            choose_blocks(module, self.units),
+            self.blocks(module),
             fits_on_device=bool(self.gather_weights),
             fits_on_host=by_default if self.gather_weights is None else self.gather_weights,
             staging=self.staging,
@@ -112,7 +115,7 @@ class ShardingStrategy(DistributedStrategy):
     def recomputed_blocks(self, module: LightningModule) -> list[nn.Module]:
         if isinstance(self.activation_checkpointing, Policy):
             return self.activation_checkpointing.select(module, is_called)
-        if self.activation_checkpointing and not (blocks := choose_blocks(module, self.units)):
+        if self.activation_checkpointing and not (blocks := self.blocks(module)):
             raise ValueError(
                 "activation_checkpointing=True found no repeated modules to work on. Name them in `units`."
             )
