@@ -10,7 +10,7 @@ PROJECTS_ENV := .venv-projects
 SERVERS := build/cluster
 
 .PHONY: setup horovod demo test check lint docs bench bench-callbacks bench-shares bench-checkpoints wheels test-gpu bench-gpu
-.PHONY: bench-mesh test-mesh test-slow test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
+.PHONY: bench-mesh test-compile test-mesh test-slow test-sharding test-device test-torch setup-xla test-xla test-cluster test-finetune test-projects test-install
 
 setup: $(READY)
 
@@ -130,6 +130,10 @@ test-slow: horovod
 
 test-sharding: horovod
 	$(BIN)/pytest -n 2 --all-variants tests/sharding $(ARGS)
+
+# With an empty cache, inductor takes longer than a rank is usually given.
+test-compile: horovod
+	RANK_TIMEOUT=280 $(BIN)/pytest --all-variants -m "" tests/compile $(ARGS)
 
 test-mesh: $(READY)
 	$(BIN)/pytest --all-variants tests/mesh $(ARGS)

@@ -56,6 +56,7 @@ nav:
       - precisions.md
       - sharding.md
       - mesh.md
+      - compile.md
       - your-code.md
       - finetuning.md
       - uneven.md

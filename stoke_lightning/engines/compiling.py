@@ -13,12 +13,13 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
-from torch._dynamo import config
+from torch import Tensor, nn
+from torch._dynamo import callback_handler, config
 from torch._dynamo.exc import FailOnRecompileLimitHit, InvalidBackend
 
 from stoke_lightning.modules.forwards import replace_forward
 from stoke_lightning.modules.unrounded import OneType
+from stoke_lightning.sharding.shards import put_back_grad
 from stoke_lightning.utils.settings import flag, passed_on
 
 # `CastModule.within_a_call`, of the engine that runs the module.
@@ -61,11 +62,14 @@ class _Calls:
     def __init__(
         self, block: nn.Module, compiled: Callable[..., Any], settings: dict[str, Any], within_a_call: WithinACall
     ) -> None:
-        self._layers = [layer for layer in block.modules() if layer is not block]
+        self._block, self._layers = block, [layer for layer in block.modules() if layer is not block]
+        self._hidden: dict[Tensor, Tensor] = {}
         self._compiled, self._settings, self._within_a_call = compiled, config.patch(settings), within_a_call
 
     @torch.compiler.disable  # the user may have compiled the code that calls the block
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        callback_handler.register_start_callback(self._hide_gradients)
+        callback_handler.register_end_callback(self._show_gradients)
         try:
             with self._settings, _forwards_as_methods(self._layers), self._within_a_call() as rounded:
                 return self._compiled(forward, rounded, *args, **kwargs)
@@ -75,19 +79,35 @@ class _Calls:
                 "uncompiled. TORCH_LOGS=recompiles shows what changes between its calls. Keep that constant, or raise "
                 "`torch._dynamo.config.recompile_limit` before the run."
             ) from error
+        finally:
+            callback_handler.remove_start_callback(self._hide_gradients)
+            callback_handler.remove_end_callback(self._show_gradients)
+
+    def _hide_gradients(self, _: Any) -> None:
+        """While dynamo traces. It breaks the graph at a half-precision weight that has an fp32 gradient."""
+        for param in self._block.parameters():
+            if (grad := param.grad) is not None and grad.dtype != param.dtype:
+                self._hidden[param], param.grad = grad, None
+
+    def _show_gradients(self, _: Any) -> None:
+        while self._hidden:
+            put_back_grad(*self._hidden.popitem())
 
 
 def _compiler_settings(blocks: int) -> dict[str, Any]:
-    return {
+    settings = {
         # Blocks of one class may differ in their sizes or their layer number, and each may need its own graphs.
         "recompile_limit": blocks * config.recompile_limit,
         "accumulated_recompile_limit": max(blocks * config.recompile_limit, config.accumulated_recompile_limit),
         "fail_on_recompile_limit_hit": True,
         # A block with a hook on one of its layers must not run the graph of a block that has none.
         "skip_nnmodule_hook_guards": False,
+        # A checkpoint within a block would run uncompiled if it sets any attribute, as our casts and transformers do.
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         # It would split a block's graph at DDP's buckets, for the overlap that separate blocks have already.
         "optimize_ddp": False,
     }
+    return {name: value for name, value in settings.items() if hasattr(config, name)}  # torch 2.9 lacks one
 
 
 def _compiled(kind: type, arguments: Mapping[str, Any]) -> Callable[..., Any]:

@@ -315,8 +315,7 @@ class _CastForward:
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         boundary = self.boundary
         # Activation checkpointing calls inner modules again during backward, and they must cast as they did before.
-        in_forward = torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1
-        if in_forward and self.outermost == boundary.inside:  # a write would break the graph within a checkpoint
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
             self.outermost = not boundary.inside
         if boundary.inside or not self.outermost:
             return self.forward(*args, **kwargs)

@@ -65,7 +65,7 @@ class OneType(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is tag_activation_checkpoint:  # a mode is off within the call that it handles
-            args = (partial(self._within, args[0]), *args[1:])
+            return function(partial(self._within, args[0]), *args[1:], **(kwargs or {}))
         return _call(function, self.rounded, args, kwargs or {})
 
     def _within(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
