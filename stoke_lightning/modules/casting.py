@@ -188,6 +188,8 @@ class CastModule:
     def _cast_calls(self, casting: Casting) -> None:
         unrounded = {*self._unrounded, *self.gathered_unrounded}
         for module in self._root.modules():
+            if getattr(module.forward, "__func__", None) is nn.Module.forward:  # a container's could not be unpickled
+                continue
             tensors = [t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()]
             types = {casting.weights if t in unrounded else self.type_in_forward(t) for t in tensors}
             if module in self._precise:
