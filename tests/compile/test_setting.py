@@ -2,13 +2,15 @@
 
 import copy
 import pickle
+import sys
 from functools import partial
 
 import lightning as L
 import pytest
 import torch
-from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 import stoke_lightning as stoke
@@ -16,7 +18,7 @@ from stoke_lightning.callbacks import FlopUtilization
 from tests.support.oracle import Recipe, global_batches, loss_of, snapshot, train
 from tests.support.runs.compiled import AOT_EAGER, RECIPE, WIDTH, Block, Graphs, Tower, fit_compiled, model_of
 from tests.support.snippets import run_page
-from tests.support.training import STRATEGIES, assert_matches, make_trainer
+from tests.support.training import STRATEGIES, Model, assert_identical, assert_matches, make_trainer
 
 SETTING = {"compile": AOT_EAGER}
 
@@ -51,12 +53,16 @@ def test_a_model_without_blocks_is_refused(call):
     ("text", "arguments"),
     [("true", {}), ("false", None), ("{backend: eager, dynamic: false}", {"backend": "eager", "dynamic": False})],
 )
-def test_a_config_gives_it(text, arguments):
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(L.Trainer, "trainer")
+def test_a_config_of_lightnings_cli_gives_it(text, arguments, tmp_path, monkeypatch):
     strategy = f"{{class_path: stoke_lightning.StokeFSDPStrategy, init_args: {{compile: {text}}}}}"
-    trainer = parser.instantiate(parser.parse_string(f"trainer: {{accelerator: cpu, strategy: {strategy}}}")).trainer
+    (path := tmp_path / "config.yaml").write_text(f"trainer: {{accelerator: cpu, strategy: {strategy}}}")
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--config={path}"])
+    trainer = LightningCLI(BoringModel, run=False, seed_everything_default=False).trainer
     assert trainer.strategy.compile_arguments == arguments
+
+
+def test_units_name_the_blocks_at_any_stage_of_deepspeed():
+    assert stoke.StokeDeepSpeedStrategy(stage=1, units="Block", compile=True).blocks(net := Tower(1)) == [*net.blocks]
 
 
 def test_the_snippet_of_the_manual():
@@ -68,19 +74,19 @@ def attributes(net):
     return [(type(module), sorted(vars(module))) for module in net.modules()]
 
 
-def fit_and_copy(strategy, precision=None, depth=3):
+def fit_and_copy(strategy, precision=None, settings=None):
     """The copies are made after the first step, and called after the run."""
 
     def take_copies(trainer, module, *_):
         if trainer.global_step == 1:
-            assert list(module.net.state_dict()) == list(Tower(depth).state_dict())
+            assert list(module.net.state_dict()) == list(Tower(3).state_dict())
             with stoke.full_weights(module):
                 copies.extend([copy.deepcopy(module.net), pickle.loads(pickle.dumps(module.net))])
 
-    model, graphs, copies = model_of(Tower(depth)), Graphs(), []
+    model, graphs, copies = model_of(Tower(3)), Graphs(), []
     callbacks = [graphs, LambdaCallback(on_train_batch_end=take_copies)]
-    make_trainer(strategy, precision, RECIPE, SETTING, callbacks=callbacks).fit(model)
-    assert attributes(model.net) == attributes(Tower(depth))
+    make_trainer(strategy, precision, RECIPE, SETTING | (settings or {}), callbacks=callbacks).fit(model)
+    assert attributes(model.net) == attributes(Tower(3))
     total, batch = graphs.total, global_batches(1)[0]
     losses = [loss_of(net, batch).item() for net in (*copies, model.net)]
     assert graphs.total == total, "nothing is compiled after the run"
@@ -101,8 +107,46 @@ def test_blocks_share_a_graph_and_the_module_and_its_copies_are_plain(run, strat
 
 
 @pytest.mark.slow
+def test_copies_of_cast_and_checkpointed_blocks(ranks):
+    results = ranks(2)(fit_and_copy, "stoke_fsdp", "stoke_apex_o2", {"activation_checkpointing": True})
+    assert_matches(train(RECIPE, net=Tower(3)), [state for state, *_ in results], "stoke_apex_o2")
+
+
+class Saved(Model):
+    def __init__(self, net):
+        super().__init__(RECIPE)
+        self.save_hyperparameters(logger=False)
+        self.net = net
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Attribute 'net' is an instance of `nn.Module`")
+@pytest.mark.parametrize("precision", [None, "stoke_apex_o2"])
+def test_a_checkpoint_holds_the_plain_module(precision, tmp_path):
+    save = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(tmp_path / "a.ckpt"))
+    make_trainer("stoke_single", precision, RECIPE, SETTING, callbacks=[save]).fit(model := Saved(Tower(3)))
+    loaded = Saved.load_from_checkpoint(tmp_path / "a.ckpt", weights_only=False)
+    assert_identical(snapshot(model), snapshot(loaded))
+    assert b"stoke_lightning" not in pickle.dumps(loaded.net)
+    assert_identical(*(loss_of(each.net, global_batches(1)[0]) for each in (model, loaded)))
+
+
+def graphs_under_ddp():
+    """Each block has more weights than a bucket holds."""
+    seen = []
+    settings = {"compile": {"backend": lambda graph, _: seen.append(graph) or graph}, "bucket_cap_mb": 0.001}
+    fit_compiled("stoke_ddp", None, settings, limit_val_batches=0)
+    return len(seen)
+
+
+@pytest.mark.slow
+def test_ddp_does_not_split_a_blocks_graph_at_its_buckets(ranks):
+    assert ranks(2)(graphs_under_ddp) == [1, 1]
+
+
+@pytest.mark.slow
 def test_under_dp():
-    result = fit_compiled(stoke.StokeDPStrategy(**SETTING), settings=None, devices=2)
+    result = fit_compiled(stoke.StokeDPStrategy(**SETTING), devices=2)
     assert_matches(train(RECIPE, net=Tower()), [result.weights])
     assert result.in_batches == [1] + [0] * 9
 
