@@ -15,12 +15,13 @@ from typing_extensions import override
 
 from stoke_lightning.lightnings.classes import EitherLightning
 from stoke_lightning.lightnings.exports import GLOBAL_CALLBACKS
+from stoke_lightning.trainer import plain_calls
 from stoke_lightning.trainer.callbacks import stock_scale
 from stoke_lightning.trainer.internals import adopted, callbacks_of, logging_as
 from stoke_lightning.trainer.loaders import keep_the_run_from_workers
 from stoke_lightning.trainer.patches import Patch, checked_subclass, specialize
 from stoke_lightning.trainer.run import run_of
-from stoke_lightning.trainer.state import agree_on_checkpoint
+from stoke_lightning.trainer.state import agree_on_checkpoint, sharing_the_check
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _EVALUATION_STARTS = ("on_validation_start", "on_test_start", "on_predict_start")
@@ -43,9 +44,9 @@ def install() -> None:
     Patch.RUN_STAGE.install(_run_stage)
     Patch.OPEN_CHECKPOINT.install(_load)
     Patch.DUMP_CHECKPOINT.install(_dump)
-    Patch.STRATEGY_HOOK.install(partial(_in_stage, _Stage._strategy_hook))
-    Patch.MODULE_HOOK.install(partial(_in_stage, _Stage._module_hook))
-    Patch.CALLBACK_HOOKS.install(partial(_in_stage, _Stage._callback_hooks))
+    Patch.STRATEGY_HOOK.install(partial(_in_stage, _Stage._strategy_hook, plain_calls.strategy_hook))
+    Patch.MODULE_HOOK.install(partial(_in_stage, _Stage._module_hook, plain_calls.module_hook))
+    Patch.CALLBACK_HOOKS.install(partial(_in_stage, _Stage._callback_hooks, plain_calls.callback_hooks))
 
 
 def _listeners(trainer: Trainer) -> list[HasExtraHooks]:
@@ -97,7 +98,9 @@ def _run_stage(original: Callable[..., Any], trainer: Trainer) -> Any:
         return original(trainer)
 
 
-def _in_stage(hook: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+def _in_stage(hook: Any, plain: Any, original: Any, trainer: Trainer, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+    if plain_calls.are_enough(trainer):
+        original = plain
     # Monitors have a call of their own for some hooks, which is not a second occasion.
     if (stage := _STAGES.get(trainer)) is None or kwargs.get("monitoring_callbacks"):
         result = original(trainer, hook_name, *args, **kwargs)
@@ -113,11 +116,13 @@ def _load(
 ) -> None:
     if checkpoint_path:
         _call(connector.trainer, "on_before_load_checkpoint", str(checkpoint_path))
-    original(connector, checkpoint_path, *args, **kwargs)
     if hasattr(strategy := connector.trainer.strategy, "agree_on"):
-        plugin = strategy.checkpoint_io
-        fingerprint = getattr(getattr(plugin, "checkpoint_io", plugin), "fingerprint", 0)  # within `AsyncCheckpointIO`
-        agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, fingerprint)
+        plugin = getattr(strategy.checkpoint_io, "checkpoint_io", strategy.checkpoint_io)  # within `AsyncCheckpointIO`
+        with sharing_the_check(strategy, checkpoint_path if hasattr(plugin, "fingerprint") else None):
+            original(connector, checkpoint_path, *args, **kwargs)
+        agree_on_checkpoint(strategy, checkpoint_path, connector._loaded_checkpoint, getattr(plugin, "fingerprint", 0))
+    else:
+        original(connector, checkpoint_path, *args, **kwargs)
     if checkpoint_path:
         _call(connector.trainer, "preprocess_checkpoint", connector._loaded_checkpoint)
 
