@@ -68,8 +68,9 @@ class _Calls:
 
     @torch.compiler.disable  # the user may have compiled the code that calls the block
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if type(forward) is MethodType:  # older versions of dynamo tie a graph to the identity of a bound method
-            forward, args = forward.__func__, (forward.__self__, *args)
+        if isinstance(forward, MethodType):  # older versions of dynamo tie a graph to the identity of a bound method
+            args = (forward.__self__, *args)
+            forward = forward.__func__
         callback_handler.register_start_callback(self._hide_gradients)
         callback_handler.register_end_callback(self._show_gradients)
         try:
