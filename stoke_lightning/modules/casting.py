@@ -188,6 +188,8 @@ class CastModule:
     def _cast_calls(self, casting: Casting) -> None:
         unrounded = {*self._unrounded, *self.gathered_unrounded}
         for module in self._root.modules():
+            if getattr(module.forward, "__func__", None) is nn.Module.forward:  # a container's could not be unpickled
+                continue
             tensors = [t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point()]
             types = {casting.weights if t in unrounded else self.type_in_forward(t) for t in tensors}
             if module in self._precise:
@@ -212,6 +214,19 @@ class CastModule:
             else plain(buffer).to(original)
             for buffer, original in self.original_buffers().items()
         }
+
+    @contextmanager
+    def within_a_call(self) -> Iterator[torch.dtype | None]:
+        """Around code that lies behind a module's cast, also when backward runs it again without that cast.
+
+        Yields the type for `OneType`, if compiled code needs that.
+        """
+        boundary = self._boundary
+        inside, boundary.inside = boundary.inside, True
+        try:
+            yield boundary.inputs if boundary.is_mixed else None
+        finally:
+            boundary.inside = inside
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -260,7 +275,7 @@ def remove_casts(copy: nn.Module) -> None:
 
 
 def _behind(forward: Any) -> Any:
-    """What one of our wrappers calls, or None. That of a split block is copied as a `partial` with no arguments."""
+    """What one of our wrappers calls, or None. A `Forward` is copied as a `partial` with no arguments."""
     if isinstance(forward, partial) and not forward.keywords:
         return forward.args[0] if forward.func is _in_full_precision else None if forward.args else forward.func
     return forward.forward if isinstance(forward, (_CastForward, _LayerForward)) else None
