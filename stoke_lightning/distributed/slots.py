@@ -20,7 +20,7 @@ from stoke_lightning.distributed.links import Links
 
 # It stays in the CPU's cache between the write and the read.
 _SLOT_BYTES = 2**20
-# Up to here, a second round costs more than it does for every rank to add up everything.
+# Up to here, or between two ranks, a second round costs more than it does for every rank to add up everything.
 _SMALL_BYTES = 2**17
 _CLOSE_ON_EXEC = 1
 
@@ -100,19 +100,19 @@ class Slots:
 
     def all_reduce(self, flat: Tensor, combine: Combine) -> None:
         """All ranks get the same bits."""
-        if flat.nbytes > _SMALL_BYTES:
+        if flat.nbytes > _SMALL_BYTES and self._size > 2:
             body = len(flat) - len(flat) % self._size
             for chunk in flat[:body].split(_SLOT_BYTES // flat.itemsize // self._size * self._size):
                 rows = chunk.view(self._size, -1)
                 self.reduce_scatter([own := rows[self._rank]], [rows], combine)
                 self.gather([own], [rows])
             flat = flat[body:]
-        if len(flat):
-            total, *rest = slots = self._next_slots(len(flat), flat.dtype).unbind()
-            slots[self._rank].copy_(flat)
+        for chunk in _chunks(flat) if len(flat) else ():
+            total, *rest = slots = self._next_slots(len(chunk), chunk.dtype).unbind()
+            slots[self._rank].copy_(chunk)
             self._meet()
             for slot in rest:
-                total = combine(total, slot, out=flat)
+                total = combine(total, slot, out=chunk)
 
     def reduce(self, flat: Tensor, root: int, combine: Combine) -> None:
         for chunk in _chunks(flat):
