@@ -80,7 +80,7 @@ FSDP: dict[str, KeywordRule] = {
         (None,), "meta tensors take their values from `reset_parameters`, or from stoke_lightning.load_safetensors"
     ),
     **_tuning("backward always prefetches the next unit", backward_prefetch="BACKWARD_PRE"),
-    **_tuning("forward gathers each unit as it is called", forward_prefetch=False),
+    **_tuning("forward prefetches the unit that came next in the last step", forward_prefetch=True),
     **_tuning("a device holds at most two gathered units", limit_all_gathers=True),
     **_tuning("the module always keeps its own parameters", use_orig_params=True),
     **_tuning("all ranks always start from the weights of rank 0", sync_module_states=True),
