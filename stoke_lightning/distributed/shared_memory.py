@@ -119,7 +119,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
         collective = _in_place(tensors, self._slots.reduce, root, _combining(options))
         return self._start(f"a reduction of {_outline(tensors)} to rank {root}", collective, tensors, options)
 
-    def broadcast(self, tensors: Any, options: Any) -> dist.Work:
+    def broadcast(self, tensors: Any, options: Any) -> dist.Work:  # type: ignore[override]
         root = options.rootRank
         call = f"a broadcast of {_outline(tensors)} from rank {root}"
         self._run(call, _in_place(tensors, self._slots.broadcast, root))
@@ -137,7 +137,7 @@ class SharedMemoryGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return BACKEND
 
-    group_name = property(lambda self: dist.distributed_c10d._world.pg_names[self])  # type: ignore[assignment]
+    group_name = property(lambda self: dist.distributed_c10d._world.pg_names[self])
 
 
 def _outline(tensors: Sequence[Tensor]) -> str:

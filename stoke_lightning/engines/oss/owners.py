@@ -42,7 +42,8 @@ class Owners(OSS):
 
     def forget_buffers(self) -> None:
         """A torch optimizer refers to itself, and would keep them until the garbage collector runs."""
-        self.buckets, self._places = {}, {}
+        self.buckets.clear()
+        self._places = {}
 
     def include(self, params: Iterable[Tensor]) -> None:
         """Broadcast these parameters too, from now on."""
