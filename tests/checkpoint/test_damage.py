@@ -18,7 +18,7 @@ from torch import nn
 import _stoke_command
 from stoke_lightning import StokeCheckpointIO, export_safetensors, folder_to_file
 from stoke_lightning.callbacks import Checkpoint
-from stoke_lightning.checkpoint.storage import cache, local, reading, records
+from stoke_lightning.checkpoint.storage import cache, reading, records
 from stoke_lightning.checkpoint.storage.atomic import locate
 from stoke_lightning.checkpoint.storage.reading import check_checkpoint, open_checkpoint, reusing_checks
 from stoke_lightning.checkpoint.tree import tensors_in
@@ -293,7 +293,7 @@ def bytes_checked(folder, by_itself, one_machine):
     source, callbacks = (None, [OnlyResumes(folder)]) if by_itself else (folder / "checkpoint_2.ckpt", [])
     with (
         patch.object(records, "crc32", lambda block, crc: counts.append(len(block)) or crc32(block, crc)),
-        patch.object(local, "machine", lambda: 0 if one_machine else rank()),
+        patch("stoke_lightning.distributed.machines.machine", lambda: 0 if one_machine else rank()),
     ):
         fit_wide("stoke_fsdp", "file", 2, source, callbacks=callbacks)
     return sum(counts)

@@ -15,7 +15,7 @@ from weakref import WeakSet, finalize
 from fsspec import AbstractFileSystem
 
 from stoke_lightning.checkpoint.peers import Peers
-from stoke_lightning.checkpoint.storage.local import machine
+from stoke_lightning.distributed.machines import machine
 
 
 class _Range(NamedTuple):

@@ -23,9 +23,9 @@ from stoke_lightning.checkpoint.section import KEY, NotACheckpoint, section_to_r
 from stoke_lightning.checkpoint.storage.atomic import is_local, locate
 from stoke_lightning.checkpoint.storage.cache import CachedStore
 from stoke_lightning.checkpoint.storage.file_reading import Archive
-from stoke_lightning.checkpoint.storage.local import file_identity
 from stoke_lightning.checkpoint.storage.records import not_whole
 from stoke_lightning.checkpoint.tree import Place, is_bulk, map_tensors, tensors_in
+from stoke_lightning.distributed.machines import file_identity
 from stoke_lightning.modules.pages import LARGE_BYTES
 
 _Path = str | os.PathLike[str]
