@@ -1,7 +1,7 @@
 """When the flat parameters of `stoke_fsdp` are gathered, freed and reduced.
 
 torch's `fully_shard` would do the same on the device. Its bookkeeping takes more of the host's time than the rest of
-a small step, and grows with the square of the number of units.
+a small step.
 """
 
 from collections.abc import Mapping
@@ -30,8 +30,9 @@ class Traffic:
     def __init__(self, *, reshards: bool, prefetches: bool) -> None:
         self.reshards, self._prefetches = reshards, prefetches
         self.flat_params: dict[Unit, list[FSDPFlatParam]] = {}
-        # The blocks that this step has called and that backward has yet to reach, and all that the last step called.
+        # The blocks that this step has called and that backward has yet to reach.
         self._called: list[Unit] = []
+        # All that this step has called, and that the last one did.
         self._order: list[Unit] = []
         self._last_order: list[Unit] = []
         # Gathered, or on its way, for a use that may not come.

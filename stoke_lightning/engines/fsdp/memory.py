@@ -37,16 +37,14 @@ class HostMemory(Memory):
         super().__init__(torch.device("cpu"))
         # What was freed last, up to the size of the largest flat parameter.
         self._spare: list[UntypedStorage] = []
-        self._spare_sizes: list[int] = []
         self._room = 0
         self._gradients: dict[object, Tensor] = {}
 
     def fill(self, storages: list[UntypedStorage], sizes: list[int]) -> None:
         self._room = max(self._room, sum(sizes))
         for storage, nbytes in zip(storages, sizes, strict=True):
-            if nbytes >= LARGE_BYTES and nbytes in self._spare_sizes:
-                del self._spare_sizes[index := self._spare_sizes.index(nbytes)]
-                storage._swap_data_ptr_(self._spare.pop(index))  # type: ignore[attr-defined]
+            if nbytes >= LARGE_BYTES and nbytes in (spare_sizes := [spare.nbytes() for spare in self._spare]):
+                storage._swap_data_ptr_(self._spare.pop(spare_sizes.index(nbytes)))  # type: ignore[attr-defined]
             else:
                 storage.resize_(nbytes)
 
@@ -57,14 +55,13 @@ class HostMemory(Memory):
                     "A NumPy array shares the memory of a gathered weight, which is freed after its unit has run. "
                     "Make the array from a copy: `weight.detach().clone().numpy()`."
                 )
-            if _CAN_SWAP and (nbytes := storage.nbytes()) >= LARGE_BYTES:
+            if _CAN_SWAP and storage.nbytes() >= LARGE_BYTES:
                 self._spare.append(UntypedStorage(0, device="cpu"))
-                self._spare_sizes.append(nbytes)
                 storage._swap_data_ptr_(self._spare[-1])  # type: ignore[attr-defined]
             else:
                 storage.resize_(0)
-        while sum(self._spare_sizes) > self._room:
-            del self._spare[0], self._spare_sizes[0]
+        while sum(spare.nbytes() for spare in self._spare) > self._room:
+            del self._spare[0]
 
     def gradient(self, owner: object, numel: int, dtype: torch.dtype) -> Tensor:
         """The owner's last one, if no tensor refers to that any more."""
@@ -74,4 +71,4 @@ class HostMemory(Memory):
         return last.data
 
     def release(self) -> None:
-        self._spare, self._spare_sizes, self._gradients = [], [], {}
+        self._spare, self._gradients = [], {}
